@@ -1,0 +1,1 @@
+"""Tables, covariate designs, dose records and genotype files."""

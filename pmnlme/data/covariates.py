@@ -1,0 +1,137 @@
+"""Find a column wherever the user put it, with one value for each subject."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from pmnlme.data.cells import Array, column_of, listing, tidy, to_labels, unknown_column
+
+type Tables = pd.DataFrame | Sequence[pd.DataFrame] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Covariates:
+    """The long table, with the subject number of each record, and the one-row-a-subject tables."""
+
+    subjects: pd.Index
+    records: pd.DataFrame
+    owner: Array
+    tables: tuple[pd.DataFrame, ...]
+
+    def __contains__(self, name: object) -> bool:
+        return any(name in table.columns for table in (self.records, *self.tables))
+
+    def unknown(self, name: object) -> ValueError:
+        """The error for a name that no table holds."""
+        return unknown_column(name, chain(self.records, *self.tables))
+
+    def by_subject(self, name: str) -> pd.Series:
+        """The column with one value for each subject; several tables that hold it must agree."""
+        found = [tidy(column_of(table, name)) for table in self.tables if name in table.columns]
+        if name in self.records.columns:
+            found.append(self._collapse(name))
+        if not found:
+            raise self.unknown(name)
+        if any(not to_labels(other).equals(to_labels(found[0])) for other in found[1:]):
+            raise ValueError(
+                f"Column {name!r} is in more than one table, with different values. "
+                "Rename or drop one of them."
+            )
+        if found[0].isna().any():
+            raise self.blank(name, found[0].isna().to_numpy())
+        return found[0]
+
+    def blank(self, name: object, where: Array) -> ValueError:
+        """The error for a covariate that some subjects lack."""
+        return ValueError(
+            f"Column {name!r} is missing or not finite for subjects "
+            f"{listing(self.subjects[where])}. Fill it in or leave those subjects out."
+        )
+
+    def _collapse(self, name: str) -> pd.Series:
+        column = tidy(column_of(self.records, name))
+        filled = column.notna().to_numpy()
+        owner, codes = self.owner[filled], pd.factorize(column[filled])[0]
+        present, first, inverse = np.unique(owner, return_index=True, return_inverse=True)
+        changes = codes != codes[first][inverse]
+        if changes.any():
+            raise ValueError(
+                f"Column {name!r} changes within subjects "
+                f"{listing(self.subjects[np.unique(owner[changes])])}, but it must have one value "
+                "for each subject: covariates that vary over time or between occasions are not "
+                "supported on a parameter. Use a baseline or mean value."
+            )
+        return column[filled].iloc[first].set_axis(self.subjects[present]).reindex(self.subjects)
+
+    def numeric_block(self, names: pd.Index) -> tuple[Array, Array]:
+        """Read in bulk those of `names` that are plain numbers in exactly one subject table.
+
+        Returns their positions in `names` and their values, in the tables' own compact type.
+        """
+        holders = sum(names.isin(table.columns) * 1 for table in self.tables)
+        alone = (holders == 1) & ~names.isin(self.records.columns)
+        positions, blocks = [], []
+        for table in self.tables:
+            kinds = table.dtypes
+            plain = [k for k in kinds.unique() if isinstance(k, np.dtype) and k.kind in "biuf"]
+            usable = np.flatnonzero(kinds.isin(plain) & ~table.columns.duplicated(keep=False))
+            at = table.columns[usable].get_indexer(names)
+            wanted = np.flatnonzero(alone & (at >= 0))
+            if len(wanted):
+                positions.append(wanted)
+                blocks.append(_as_array(table.iloc[:, usable[at[wanted]]]))
+        if not blocks:
+            return np.zeros(0, dtype=int), np.zeros((len(self.subjects), 0), dtype=np.int8)
+        position = np.concatenate(positions)
+        values = blocks[0] if len(blocks) == 1 else np.hstack(blocks)
+        if len(bad := np.flatnonzero(~np.isfinite(values.sum(axis=0)))):
+            raise self.blank(names[position[bad[0]]], ~np.isfinite(values[:, bad[0]]))
+        return position, values
+
+    def take(self, subjects: Array, records: Array, owner: Array, labels: pd.Index) -> Self:
+        """The covariates of a resample of the subjects."""
+        tables = tuple(table.iloc[subjects].set_axis(labels) for table in self.tables)
+        return replace(
+            self, subjects=labels, records=self.records.iloc[records], owner=owner, tables=tables
+        )
+
+
+def _as_array(table: pd.DataFrame) -> Array:
+    kind = np.result_type(np.int8, *table.dtypes.unique())
+    return table.to_numpy(dtype=kind)
+
+
+def match_tables(tables: Tables, subject: str, subjects: pd.Index) -> tuple[pd.DataFrame, ...]:
+    """Line each table up with `subjects`, by its subject column or else its index."""
+    given = [] if tables is None else tables if isinstance(tables, list | tuple) else [tables]
+    matched = []
+    for table in given:
+        if not isinstance(table, pd.DataFrame):
+            raise ValueError(
+                "covariates must be a pandas DataFrame or a list of them, with one row for each "
+                f"subject; got {type(table).__name__}."
+            )
+        by_column = subject in table.columns
+        labels = to_labels(column_of(table, subject) if by_column else table.index)
+        wanted = labels.isin(subjects).to_numpy()
+        if (twice := wanted & labels.duplicated().to_numpy()).any():
+            raise ValueError(
+                f"A covariate table lists subjects {listing(labels[twice].unique())} more than "
+                "once. Keep one row for each subject."
+            )
+        at = pd.Index(labels[wanted]).get_indexer(subjects)
+        if (at < 0).any():
+            source = f"column {subject!r}" if by_column else f"index (it has no {subject!r} column)"
+            raise ValueError(
+                f"A covariate table lacks subjects {listing(subjects[at < 0])}. Its {source} "
+                f"holds {listing(chain(labels[~wanted], labels[wanted]))}."
+            )
+        rows = (table.drop(columns=subject) if by_column else table).iloc[
+            np.flatnonzero(wanted)[at]
+        ]
+        matched.append(rows.set_axis(subjects).set_axis(rows.columns.astype("str"), axis=1))
+    return tuple(matched)

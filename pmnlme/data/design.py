@@ -1,0 +1,82 @@
+"""A list of terms, as a matrix with one row for each subject."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from pmnlme.data.cells import Array, listing
+from pmnlme.data.covariates import Covariates
+from pmnlme.data.terms import Term
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """Terms and their columns; a factor is one term with several columns.
+
+    `values` keeps the compact type of the user's table. Term ``t`` owns columns
+    ``bounds[t]:bounds[t + 1]``. `formulas` holds the terms that are not plain numeric columns.
+    """
+
+    terms: pd.Index
+    labels: pd.Index
+    bounds: Array
+    values: Array
+    formulas: Mapping[str, Term]
+
+    @classmethod
+    def build(
+        cls,
+        covariates: Covariates,
+        names: Sequence[str] | pd.Index,
+        coding: Mapping[str, Term] | None = None,
+    ) -> Self:
+        """Evaluate `names`, reusing the levels and centres in `coding`."""
+        terms = pd.Index(names).astype("str")
+        if terms.has_duplicates:
+            raise ValueError(f"{listing(terms[terms.duplicated()])} is listed more than once.")
+        plain, block = covariates.numeric_block(terms)
+        widths = np.ones(len(terms), dtype=np.int64)
+        owners, blocks, labels, formulas = [plain], [block], [terms[plain]], {}
+        for position in np.setdiff1d(np.arange(len(terms)), plain, assume_unique=True):
+            name = terms[position]
+            formulas[name] = (coding or {}).get(name) or Term(name)
+            columns, values = formulas[name].evaluate(covariates)
+            widths[position] = len(columns)
+            owners.append(np.full(len(columns), position))
+            blocks.append(values)
+            labels.append(pd.Index(columns))
+        owner = np.concatenate(owners)
+        values = np.hstack(blocks) if formulas else block
+        label = labels[0].append(labels[1:])
+        if (np.diff(owner) < 0).any():
+            order = np.argsort(owner, kind="stable")
+            values, label = values[:, order], label[order]
+        return cls(terms, label, np.concatenate([[0], np.cumsum(widths)]), values, formulas)
+
+    @cached_property
+    def widths(self) -> Array:
+        """The number of columns of each term."""
+        return np.diff(self.bounds)
+
+    @cached_property
+    def term_of(self) -> Array:
+        """The term of each column."""
+        return np.repeat(np.arange(len(self.terms)), self.widths)
+
+    def columns(self, terms: Sequence[int] | Array) -> Array:
+        """The columns of these terms, in the order given."""
+        widths = self.widths[np.asarray(terms, dtype=int)]
+        shift = self.bounds[np.asarray(terms, dtype=int)] - (np.cumsum(widths) - widths)
+        return np.repeat(shift, widths) + np.arange(widths.sum())
+
+    def take(self, terms: Sequence[int] | Array) -> Self:
+        """The design of these terms alone."""
+        at, columns = np.asarray(terms, dtype=int), self.columns(terms)
+        names = self.terms[at]
+        bounds = np.concatenate([[0], np.cumsum(self.widths[at])])
+        formulas = {name: term for name, term in self.formulas.items() if name in names}
+        return type(self)(names, self.labels[columns], bounds, self.values[:, columns], formulas)

@@ -1,0 +1,107 @@
+"""Dose records, expanded into the flat schedule that curves read."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pmnlme.data.cells import Array
+from pmnlme.data.limits import check_size
+
+# Columns of `Schedule.doses`. INTERVAL is positive for a dose at steady state. BY_RATE is 1
+# where the record gave a rate, so that bioavailability stretches the infusion.
+TIME, AMOUNT, DURATION, BY_RATE, INTERVAL, COMPARTMENT = range(6)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Every dose, sorted by period and time.
+
+    A period is a run of one subject's records between two resets. Period ``p`` starts at
+    ``origin[p]`` and owns ``doses[bounds[p]:bounds[p + 1]]``.
+    """
+
+    doses: Array
+    bounds: Array
+    origin: Array
+    measured_in: int | None = None
+
+    @property
+    def compartments(self) -> frozenset[int]:
+        """The compartments that receive a dose."""
+        return frozenset(np.unique(self.doses[:, COMPARTMENT]).astype(int).tolist())
+
+    @property
+    def period(self) -> Array:
+        """The period of each dose."""
+        return np.repeat(np.arange(len(self.origin)), np.diff(self.bounds))
+
+    def given_by(self, period: Array, time: Array) -> Array:
+        """The end of the doses given up to and including each time of each period."""
+        return _merge(self.period, self.doses[:, TIME], np.zeros(len(self.doses)), period, time, 1)[
+            1
+        ]
+
+
+def _merge(
+    dose_period: Array,
+    dose_time: Array,
+    dose_rank: Array,
+    period: Array,
+    time: Array,
+    rank: Array | int,
+) -> tuple[Array, Array]:
+    """Sort doses among other records: the doses' order, and how many precede each record."""
+    count = len(dose_time)
+    order = np.lexsort(
+        (
+            np.concatenate([dose_rank, np.broadcast_to(rank, time.shape)]),
+            np.concatenate([dose_time, time]),
+            np.concatenate([dose_period, period]),
+        )
+    )
+    before = np.empty(len(order), dtype=np.int64)
+    before[order] = np.cumsum(order < count)
+    return order[order < count], before[count:]
+
+
+def expand_records(
+    opens: Array, time: Array, doses: Array, additional: Array, spacing: Array
+) -> tuple[Schedule, Array, Array]:
+    """Build the schedule from records in file order.
+
+    `opens` marks the records that start a period. `doses` has a row for every record, with a
+    zero amount where it gives no dose. Returns the schedule and, for every record, its period
+    and the end of the doses that precede it. An additional dose follows any record that shares
+    its time, so an observation there is a trough.
+    """
+    period = np.cumsum(opens) - 1
+    source = np.flatnonzero(doses[:, AMOUNT] > 0)
+    check_size("expanded doses", (additional[source] + 1.0).sum())
+    copies = additional[source].astype(np.int64) + 1
+    source = np.repeat(source, copies)
+    repeat = np.arange(len(source)) - np.repeat(np.cumsum(copies) - copies, copies)
+    expanded = doses[source]
+    later = repeat > 0
+    # Rounding lets 3 * 0.1 meet a record at 0.3.
+    expanded[later, TIME] = np.round(expanded[:, TIME] + repeat * spacing[source], 10)[later]
+    expanded[later, INTERVAL] = 0
+    rank = np.where(later, len(time), source)
+    order, last = _merge(
+        period[source], expanded[:, TIME], rank, period, time, np.arange(len(time))
+    )
+    bounds = np.searchsorted(period[source][order], np.arange(opens.sum() + 1))
+    return Schedule(expanded[order], bounds, time[opens]), period, last
+
+
+def single_doses(amount: Array, first_time: Array) -> Schedule:
+    """One bolus for each subject, at time 0 into the first compartment."""
+    doses = np.zeros((len(amount), 6))
+    doses[:, AMOUNT], doses[:, COMPARTMENT] = amount, 1
+    return Schedule(doses, np.arange(len(amount) + 1), np.minimum(first_time, 0.0))
+
+
+def no_doses(first_time: Array) -> Schedule:
+    """One period for each subject, with no dose in it."""
+    count = len(first_time)
+    empty = single_doses(np.zeros(count), first_time)
+    return replace(empty, doses=empty.doses[:0], bounds=np.zeros(count + 1, dtype=np.int64))

@@ -1,0 +1,59 @@
+"""The observations as plain arrays."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from pmnlme.data.cells import Array
+from pmnlme.data.doses import Schedule
+
+ROW_FIELDS = ("subject", "time", "response", "censored", "limit", "period", "last")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One entry for each observation, sorted by subject.
+
+    `limit` is the far end of a censored interval, infinite where it has none. `period` and
+    `last` place the row in `schedule`: the doses of that period before index `last` precede it.
+    """
+
+    subject: Array
+    time: Array
+    response: Array
+    censored: Array
+    limit: Array
+    period: Array
+    last: Array
+    schedule: Schedule
+    columns: Mapping[str, Array] = field(default_factory=dict)
+
+    @cached_property
+    def counts(self) -> Array:
+        """The number of observations of each subject."""
+        return np.bincount(self.subject)
+
+    @cached_property
+    def starts(self) -> Array:
+        """The first row of each subject."""
+        return np.cumsum(self.counts) - self.counts
+
+    def pick(self, rows: Array) -> Self:
+        """These rows, which keep their subject numbers."""
+        fields = {name: getattr(self, name)[rows] for name in ROW_FIELDS}
+        columns = {name: values[rows] for name, values in self.columns.items()}
+        return replace(self, **fields, columns=columns)
+
+    def rows_of(self, subjects: Array) -> Array:
+        """The rows of these subjects, in the order given."""
+        counts = self.counts[subjects]
+        shift = self.starts[subjects] - (np.cumsum(counts) - counts)
+        return np.repeat(shift, counts) + np.arange(counts.sum())
+
+    def take(self, subjects: Array) -> Self:
+        """These subjects, renumbered from 0; one listed twice becomes two."""
+        renumbered = np.repeat(np.arange(len(subjects)), self.counts[subjects])
+        return replace(self.pick(self.rows_of(subjects)), subject=renumbered)

@@ -1,0 +1,234 @@
+"""The data of an analysis."""
+
+import copy
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from pmnlme.data.cells import Array, column_of, listing, sort_labels, tidy, to_labels, to_numbers
+from pmnlme.data.covariates import Covariates, Tables, match_tables
+from pmnlme.data.doses import AMOUNT, COMPARTMENT, TIME, no_doses, single_doses
+from pmnlme.data.limits import check_size
+from pmnlme.data.rows import Rows
+
+
+class Data:
+    """Repeated measurements on subjects.
+
+    Parameters
+    ----------
+    table
+        A long table with one row for each observation. Its other columns can be used by name,
+        as covariates or as arguments of the curve.
+    subject, time, response
+        Column names. Rows with no response are left out and counted in `left_out`.
+    dose
+        The column that holds each subject's one dose, given at time 0.
+    censored
+        A column that is 1 where the response holds a lower limit that the value fell below,
+        -1 where it holds an upper limit, and 0 otherwise.
+    covariates
+        One table or a list of them, with one row for each subject, matched by label on the
+        subject column or else on the index.
+
+    Attributes
+    ----------
+    subjects : pandas.Index
+        The subjects' labels as text, sorted.
+    left_out : dict
+        How many ``"rows"`` had no response, and how many ``"subjects"`` had no observation.
+    """
+
+    subjects: pd.Index
+    covariates: Covariates
+    rows: Rows
+    names: Mapping[str, str | None]
+    left_out: Mapping[str, int]
+    observed: Array  # the position in `covariates.records` of each row
+
+    def __init__(
+        self,
+        table: pd.DataFrame,
+        *,
+        subject: str,
+        time: str,
+        response: str,
+        dose: str | None = None,
+        censored: str | None = None,
+        covariates: Tables = None,
+    ) -> None:
+        if not isinstance(table, pd.DataFrame):
+            raise ValueError(f"table must be a pandas DataFrame, not {type(table).__name__}.")
+        check_size("observations", len(table))
+        self.names = dict(
+            subject=subject, time=time, response=response, dose=dose, censored=censored
+        )
+        for name in self.names.values():
+            if name is not None:
+                column_of(table, name)
+        seen = ~np.isnan(to_numbers(table[response]))
+        self._index(table, seen, covariates)
+        self.left_out = {**self.left_out, "rows": int((~seen).sum())}
+
+        times = self._complete(time)
+        order = np.lexsort((times, self.covariates.owner[self.observed]))
+        self.observed, times = self.observed[order], times[order]
+        owner = self.covariates.owner[self.observed]
+        first_time = times[np.searchsorted(owner, np.arange(self.n_subjects))]
+        schedule = no_doses(first_time)
+        if dose is not None:
+            schedule = single_doses(self._single_dose(dose), first_time)
+        flags, limit = self._censoring(censored, None)
+        values = self._complete(response)
+        self.rows = Rows(
+            owner, times, values, flags, limit, owner, schedule.bounds[owner + 1], schedule
+        )
+
+    def _index(self, table: pd.DataFrame, seen: Array, covariates: Tables) -> Array:
+        """Number the subjects that have an observation; return the records that are theirs."""
+        subject = str(self.names["subject"])
+        labels = to_labels(table[subject])
+        if (nameless := seen & labels.isna().to_numpy()).any():
+            raise ValueError(
+                f"Column {subject!r} is blank in rows {listing(table.index[nameless])}."
+            )
+        if not seen.any():
+            raise ValueError(f"Column {self.names['response']!r} holds no observation.")
+        self.subjects = sort_labels(labels[seen]).rename("subject")
+        check_size("subjects", len(self.subjects))
+        self.left_out = {"subjects": labels.nunique() - len(self.subjects)}
+        owner = self.subjects.get_indexer(pd.Index(labels))
+        kept = np.flatnonzero(owner >= 0)
+        kept = kept[np.argsort(owner[kept], kind="stable")]
+        tables = match_tables(covariates, subject, self.subjects)
+        self.covariates = Covariates(self.subjects, table.iloc[kept], owner[kept], tables)
+        self.observed = np.flatnonzero(seen[kept])
+        return kept
+
+    def _complete(self, name: str) -> Array:
+        cells = column_of(self.table, name)
+        values = to_numbers(cells)
+        if np.isnan(values).any():
+            raise ValueError(
+                f"Column {name!r} is blank in rows {listing(cells.index[np.isnan(values)])}. "
+                "Fill it in or drop those rows."
+            )
+        return values
+
+    def _single_dose(self, name: str) -> Array:
+        try:
+            amount = to_numbers(self.covariates.by_subject(name))
+        except ValueError as error:
+            raise ValueError(
+                f"dose= needs one amount for each subject; use Data.from_nonmem for several. {error}"
+            ) from None
+        if (amount < 0).any():
+            raise ValueError(
+                f"{name!r} is negative for subjects {listing(self.subjects[amount < 0])}."
+            )
+        return amount
+
+    def _censoring(self, flag: str | None, limit: str | None) -> tuple[Array, Array]:
+        table = self.table
+        flags = np.nan_to_num(to_numbers(table[flag])) if flag else np.zeros(len(table))
+        if (bad := ~np.isin(flags, (-1, 0, 1))).any():
+            raise ValueError(
+                f"Column {flag!r} must be 1 (below the limit), -1 (above it) or 0, but rows "
+                f"{listing(table.index[bad])} hold {listing(np.unique(flags[bad]))}."
+            )
+        if flags.all():
+            raise ValueError(f"Column {flag!r} marks every observation as censored.")
+        far = to_numbers(table[limit]) if limit else np.full(len(table), np.nan)
+        if (bad := flags * (to_numbers(table[str(self.names["response"])]) - far) < 0).any():
+            raise ValueError(
+                f"{limit} lies on the wrong side of the response in rows "
+                f"{listing(table.index[bad])}: it is the far end of the censored interval."
+            )
+        return flags, np.where(
+            np.isnan(far) | (flags == 0), np.where(flags < 0, np.inf, -np.inf), far
+        )
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The user's rows that hold an observation, in the order used by every result."""
+        return self.covariates.records.iloc[self.observed]
+
+    @property
+    def n_subjects(self) -> int:
+        """The number of subjects with an observation."""
+        return len(self.subjects)
+
+    @property
+    def n_obs(self) -> int:
+        """The number of observations, censored ones included."""
+        return len(self.observed)
+
+    def column(self, name: str) -> Array:
+        """A numeric argument of a curve, with one value for each observation."""
+        if name == "dose" and len(self.rows.schedule.doses):
+            return self._dose_column()
+        if name in self.covariates.records.columns and tidy(self.table[name]).notna().all():
+            return to_numbers(column_of(self.table, name))
+        return to_numbers(self.covariates.by_subject(name))[self.rows.subject]
+
+    def _dose_column(self) -> Array:
+        schedule = self.rows.schedule
+        plain = np.delete(schedule.doses, [AMOUNT, COMPARTMENT], axis=1)
+        if plain.any() or (np.diff(schedule.bounds) != 1).any() or len(schedule.compartments) > 1:
+            raise ValueError(
+                "The curve's `dose` argument stands for one bolus at time 0, but these records "
+                "hold other dosing. Give the curve a `doses` argument and use doses.remaining()."
+            )
+        given = self.rows.last > schedule.bounds[self.rows.period]
+        doses = schedule.doses[self.rows.period]
+        return doses[:, AMOUNT] * (given | (self.rows.time > doses[:, TIME]))
+
+    def resample(self, subjects: Array) -> Self:
+        """These subjects, renumbered; one listed twice becomes two subjects."""
+        sizes = np.bincount(self.covariates.owner)
+        starts, sizes = (np.cumsum(sizes) - sizes)[subjects], sizes[subjects]
+        shift = starts - (np.cumsum(sizes) - sizes)
+        records = np.repeat(shift, sizes) + np.arange(sizes.sum())
+        owner = np.repeat(np.arange(len(subjects)), sizes)
+        other = self.with_rows(self.rows.take(subjects))
+        other.subjects = pd.Index(np.arange(len(subjects)).astype(str), name="subject")
+        other.covariates = self.covariates.take(subjects, records, owner, other.subjects)
+        other.observed = self.observed[self.rows.rows_of(subjects)] - shift[other.rows.subject]
+        return other
+
+    def with_rows(self, rows: Rows) -> Self:
+        """The same records with other observed values."""
+        other = copy.copy(self)
+        other.rows = replace(rows, columns={})
+        other.__dict__.pop("fingerprint", None)
+        return other
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the observations and doses, whatever the order of rows and subjects."""
+        rows = self.rows
+        parts = [
+            np.column_stack([rows.time, rows.response, rows.censored, rows.limit]),
+            rows.schedule.doses[rows.schedule.doses[:, AMOUNT] > 0],
+            rows.counts[:, None].astype(float),
+        ]
+        sorted_parts = ((part + 0.0)[np.lexsort(part.T)].tobytes() for part in parts)
+        return hashlib.sha256(b"".join(sorted_parts)).hexdigest()
+
+    def __repr__(self) -> str:
+        text = f"Data: {self.n_subjects} subjects, {self.n_obs} observations"
+        if censored := np.count_nonzero(self.rows.censored):
+            text += f" ({censored} censored)"
+        if doses := len(self.rows.schedule.doses):
+            text += f", {doses} doses"
+        if any(self.left_out.values()):
+            text += (
+                f"; left out {self.left_out['rows']} rows with no response and "
+                f"{self.left_out['subjects']} subjects with no observation"
+            )
+        return text
