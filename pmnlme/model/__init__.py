@@ -1,0 +1,1 @@
+"""Parameters, templates, residual models, priors and the model that joins them."""

@@ -1,0 +1,197 @@
+"""The candidates that are worth searching, standardised and held once."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy.linalg import orth
+
+from pmnlme.data.cells import Array
+from pmnlme.data.design import Design
+from pmnlme.model.inclusion import Inclusion, check_params, for_param
+from pmnlme.model.model import Model
+from pmnlme.model.structure import Effects
+
+type Pair = tuple[int, int]  # a parameter, and one of the terms in its pool
+
+_CHUNK = 1_000_000  # matrix entries converted at a time
+
+
+def chunks(rows: int, columns: int) -> Iterator[slice]:
+    """Slices of the rows that keep a temporary copy small."""
+    size = max(1, _CHUNK // columns)
+    return (slice(at, at + size) for at in range(0, rows, size))
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """Candidate terms, sorted by name so that their order in the data cannot matter.
+
+    `matrix` has one row for each column of `design`, with mean 0 and variance 1, in single
+    precision. `centre` and `spread` undo that.
+    """
+
+    design: Design
+    matrix: Array
+    centre: Array
+    spread: Array
+
+    @classmethod
+    def standardise(cls, design: Design) -> Self:
+        """From terms that all vary."""
+        subjects, count = design.values.shape
+        matrix, (centre, spread) = np.empty((count, subjects), np.float32), np.empty((2, count))
+        for part in chunks(count, subjects):
+            values = design.values[:, part].T.astype(float, order="C")
+            centre[part] = values.mean(axis=1)
+            values -= centre[part, None]
+            spread[part] = np.sqrt(np.einsum("qn,qn->q", values, values) / subjects)
+            matrix[part] = values / spread[part, None]
+        return cls(design, matrix, centre, spread)
+
+    def __len__(self) -> int:
+        return len(self.design.terms)
+
+    def take(self, terms: Array) -> Self:
+        """These terms alone."""
+        if len(terms) == len(self):
+            return self
+        at = self.design.columns(terms)
+        return type(self)(
+            self.design.take(terms), self.matrix[at], self.centre[at], self.spread[at]
+        )
+
+    def times(self, vectors: Array) -> Array:
+        """Every column's product with `vectors` (subject, k), whatever their units."""
+        size = np.abs(vectors).max(axis=0) + 1e-300
+        return self.matrix @ (vectors / size).astype(np.float32) * size
+
+    @cached_property
+    def by_width(self) -> Mapping[int, Array]:
+        """The terms, grouped by their number of columns."""
+        widths = self.design.widths
+        return {int(width): np.flatnonzero(widths == width) for width in np.unique(widths)}
+
+
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    """A pool for each parameter under selection, and the reason for each candidate left out."""
+
+    model: Model
+    pools: Mapping[int, Pool]
+    set_aside: Mapping[str, str]
+
+    @classmethod
+    def prepare(cls, model: Model, min_carriers: int | None) -> Self:
+        """Set aside the constant, the rare, the duplicated and those already in the model."""
+        if min_carriers is None:
+            min_carriers = min(5, -(-model.data.n_subjects // 10))
+        if not isinstance(min_carriers, int | np.integer) or min_carriers < 0:
+            raise ValueError(f"min_carriers must be a whole number, not {min_carriers!r}.")
+        structure, reasons = model.structure(), dict[str, str]()
+        screened: dict[Design, Pool] = {}
+        pools = {}
+        for name, design in model.candidate_designs.items():
+            if design not in screened:
+                common = _common(design, min_carriers, reasons)
+                screened[design] = _distinct(Pool.standardise(common), reasons)
+            pool, index = screened[design], structure.names.index(name)
+            always = structure.design[:, structure.owner == index]
+            basis = orth(np.column_stack([np.ones(len(always)), always - always.mean(axis=0)]))
+            inside = (pool.times(basis) ** 2).sum(axis=1) > (1 - 2e-6) * len(basis)
+            known = np.bincount(pool.design.term_of, inside, len(pool)) > 0
+            known |= pool.design.terms.isin(list(model.held.get(name, ())))
+            for term in pool.design.terms[known]:
+                reasons[term] = f"already on {name}, or collinear with the covariates that are"
+            if not known.all():
+                pools[index] = pool.take(np.flatnonzero(~known))
+        return cls(model, pools, reasons)
+
+    @property
+    def count(self) -> int:
+        """The number of (parameter, candidate) pairs searched."""
+        return sum(map(len, self.pools.values()))
+
+    def inclusion(self, given: Any = None) -> dict[int, Inclusion]:
+        """The inclusion prior of each pool."""
+        names, designs = list(self.model.params), self.model.candidate_designs
+        check_params("The inclusion prior", given, designs)
+        return {
+            param: Inclusion.read(
+                for_param(given, names[param]), pool.design.terms, designs[names[param]].terms
+            )
+            for param, pool in self.pools.items()
+        }
+
+    def name(self, pair: Pair) -> tuple[str, str]:
+        """The names of a pair's parameter and term."""
+        return list(self.model.params)[pair[0]], self.pools[pair[0]].design.terms[pair[1]]
+
+    def names(self, support: Iterable[Pair]) -> dict[str, list[str]]:
+        """The chosen terms of every parameter that had candidates, sorted by name."""
+        chosen: dict[str, list[str]] = {name: [] for name in self.model.candidate_designs}
+        for name, term in map(self.name, sorted(support)):
+            chosen[name].append(term)
+        return chosen
+
+    def effects(self, support: Iterable[Pair]) -> list[Effects]:
+        """The columns of a support, as the user gave them, in sorted order."""
+        found = []
+        for param, term in sorted(support):
+            design = self.pools[param].design
+            at = slice(design.bounds[term], design.bounds[term + 1])
+            found.append(Effects(param, list(design.labels[at]), design.values[:, at]))
+        return found
+
+    @cached_property
+    def index(self) -> pd.MultiIndex:
+        """Every pair, pool by pool."""
+        names = list(self.model.params)
+        sizes = [len(pool) for pool in self.pools.values()]
+        terms = pd.Index([], dtype="str").append([p.design.terms for p in self.pools.values()])
+        params = np.repeat([names[param] for param in self.pools], sizes)
+        return pd.MultiIndex.from_arrays([params, terms], names=["param", "covariate"])
+
+
+def _common(design: Design, least: int, reasons: dict[str, str]) -> Design:
+    """The terms that differ from their commonest value in enough subjects, sorted by name."""
+    values = design.values
+    # A value that all but a few subjects share is the median of any dozen of them.
+    head = np.sort(values[: 2 * max(least, 1) + 1], axis=0)
+    carriers = (values != head[len(head) // 2]).sum(axis=0)[design.bounds[:-1]]
+    for term in np.flatnonzero(design.widths > 1):
+        levels = np.unique(values[:, design.columns([term])], axis=0, return_counts=True)[1]
+        carriers[term] = len(values) - levels.max()
+    for count in range(max(least, 1)):
+        why = f"rare: it differs from its commonest value in {count} subjects, under {least}"
+        reasons |= dict.fromkeys(design.terms[carriers == count], why if count else "constant")
+    order = design.terms.argsort()
+    return design.take(order[carriers[order] >= max(least, 1)])
+
+
+def _distinct(pool: Pool, reasons: dict[str, str]) -> Pool:
+    """One of each set of columns that are equal up to sign, origin and unit: the first by name."""
+    single = pool.by_width.get(1, np.zeros(0, dtype=int))
+    rows, subjects = pool.design.bounds[single], pool.matrix.shape[1]
+    probe = np.random.default_rng(0).standard_normal((subjects, 3)) / np.sqrt(subjects)
+    keys = np.vstack(
+        [np.abs(pool.matrix[part] @ probe) for part in chunks(*pool.matrix.shape)] or [probe[:0]]
+    )[rows]
+    group = np.zeros(len(rows), dtype=np.int64)
+    for key in keys.T:
+        order = np.lexsort((key, group))
+        split = (np.diff(key[order], prepend=-1) > 1e-6) | (np.diff(group[order], prepend=-1) > 0)
+        group[order] = np.cumsum(split) - 1
+    twin = np.unique(group, return_index=True)[1][group]
+    copies = np.flatnonzero(twin != np.arange(len(rows)))
+    terms, dropped = pool.design.terms, np.zeros(len(pool), dtype=bool)
+    for part in chunks(len(copies), subjects):
+        at = copies[part]
+        own, other = pool.matrix[rows[at]], pool.matrix[rows[twin[at]]]
+        at = at[np.minimum(np.abs(own - other).max(axis=1), np.abs(own + other).max(axis=1)) < 1e-4]
+        reasons |= zip(terms[single[at]], "duplicate of " + terms[single[twin[at]]], strict=True)
+        dropped[single[at]] = True
+    return pool.take(np.flatnonzero(~dropped))

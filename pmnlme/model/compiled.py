@@ -1,0 +1,81 @@
+"""Turn graphs into functions: compiled once, or interpreted where that is quick enough."""
+
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Self
+
+import numpy as np
+import pytensor
+from pytensor.compile.mode import Mode, get_mode
+from pytensor.graph.fg import FrozenFunctionGraph
+
+from pmnlme.data.cells import Array
+from pmnlme.data.rows import Rows
+from pmnlme.model.graph import Graph
+
+_BLOCK = 60_000  # observations times columns in one call, so that temporaries stay in the cache
+_LOCK = threading.RLock()
+
+
+@lru_cache(maxsize=256)
+def compile_graph(frozen: FrozenFunctionGraph) -> Callable[..., Any]:
+    """Compile with Numba. Equal graphs share the result, and PyTensor keeps it on disk."""
+    with _LOCK:
+        graph = frozen.unfreeze()
+        function = pytensor.function(graph.inputs, graph.outputs, mode=get_mode("NUMBA"))
+    # The bare Numba function holds no state, so threads can share it.
+    return function.vm.jit_fn  # type: ignore[attr-defined]
+
+
+@lru_cache(maxsize=256)
+def interpret_graph(frozen: FrozenFunctionGraph) -> Callable[..., Any]:
+    """Run node by node in NumPy, with nothing to compile."""
+    graph = frozen.unfreeze()
+    mode = Mode(linker="py", optimizer="minimum_compile")
+    function = pytensor.function(graph.inputs, graph.outputs, mode=mode, on_unused_input="ignore")
+
+    def run(*inputs: Array) -> Any:
+        with _LOCK, np.errstate(all="ignore"):
+            return function(*inputs)
+
+    return run
+
+
+class Evaluator:
+    """A graph bound to data: call it with ``phi`` of shape (param, subject, column)."""
+
+    def __init__(self, graph: Graph, rows: Rows, *, compiled: bool) -> None:
+        self.graph, self.rows, self.compiled = graph, rows, compiled
+        self._function = (compile_graph if compiled else interpret_graph)(graph.frozen)
+        self._arguments = graph.arguments(rows)
+        self._width = max(8, _BLOCK // len(rows.time))
+
+    def __call__(self, phi: Array) -> Array:
+        """The graph's output, with one column for each column of `phi`."""
+        blocks = [
+            self._function(np.ascontiguousarray(phi[:, :, at : at + self._width]), *self._arguments)
+            for at in range(0, phi.shape[2], self._width)
+        ]
+        return blocks[0][0] if len(blocks) == 1 else np.hstack([block[0] for block in blocks])
+
+    def take(self, subjects: Array) -> Self:
+        """The same function on some of the subjects."""
+        return type(self)(self.graph, self.rows.take(subjects), compiled=self.compiled)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self), self.graph, self.rows, self.compiled)
+
+
+def _rebuild(kind: type[Evaluator], graph: Graph, rows: Rows, compiled: bool) -> Evaluator:
+    return kind(graph, rows, compiled=compiled)
+
+
+class Density(Evaluator):
+    """The log-likelihood of each subject; minus infinity where the curve fails."""
+
+    def __call__(self, phi: Array) -> Array:
+        """One row for each subject."""
+        values = super().__call__(phi)
+        values[~(values < np.inf)] = -np.inf
+        return values

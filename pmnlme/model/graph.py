@@ -1,0 +1,136 @@
+"""The symbolic curve and log-density that every method shares."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.fg import FrozenFunctionGraph
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor import TensorVariable
+
+from pmnlme.data.cells import Array, listing
+from pmnlme.data.rows import Rows
+from pmnlme.model.dosing import Doses
+from pmnlme.model.params import Param
+from pmnlme.model.residual import Residual
+from pmnlme.model.template import Template
+
+type Inputs = Mapping[str, TensorVariable]
+
+
+def arrays(rows: Rows) -> dict[str, Array]:
+    """Everything that a graph may read from the data, by the name of its input."""
+    schedule = rows.schedule
+    return {
+        "subject": rows.subject,
+        "time": rows.time,
+        "response": rows.response,
+        "censored": rows.censored,
+        "limit": rows.limit,
+        "first": schedule.bounds[rows.period],
+        "last": rows.last,
+        "origin": schedule.origin[rows.period],
+        "doses": schedule.doses,
+        **{f"column {name}": values for name, values in rows.columns.items()},
+    }
+
+
+def trace_curve(
+    template: Template, inputs: Inputs, natural: Mapping[str, TensorVariable], rows: Rows
+) -> TensorVariable:
+    """The curve, with a row for each observation and a column for each set of parameters."""
+    schedule = rows.schedule
+    like = next(iter(natural.values()))
+    doses = Doses(dict(inputs), like, schedule.compartments)
+    arguments: dict[str, Any] = {name: natural[name] for name in template.params}
+    arguments |= {name: np.float64(value) for name, value in template.constants.items()}
+    for name in template.columns:
+        arguments[name] = doses if name == "doses" else inputs[f"column {name}"][:, None]
+    try:
+        curve = pt.as_tensor_variable(template.function(inputs["time"][:, None], **arguments))
+    except (TypeError, ValueError, NotImplementedError, AttributeError) as error:
+        raise ValueError(
+            f"The curve {template.name} could not be traced ({error}). Its arguments are "
+            "symbolic: use pytensor.tensor functions (pt.exp, pt.sigmoid, pt.erf, pt.maximum) in "
+            "place of math, SciPy or max, and pt.where(condition, a, b) in place of `if`."
+        ) from error
+    reached = set(ancestors([curve]))
+    if unused := [name for name in template.params if natural[name] not in reached]:
+        raise ValueError(f"With these data the curve does not depend on {listing(unused)}.")
+    if curve.ndim != 2:
+        raise ValueError(
+            "The curve must be elementwise and return one output; several are not supported."
+        )
+    if "doses" in template.columns and (stray := schedule.compartments - doses.used):
+        raise ValueError(
+            f"The data dose compartment {listing(stray)}, but {template.name} takes doses only "
+            f"in {listing(sorted(doses.used))}. Correct CMT or use another template."
+        )
+    if (
+        None not in (schedule.measured_in, doses.observed)
+        and schedule.measured_in != doses.observed
+    ):
+        raise ValueError(
+            f"The observations have CMT {schedule.measured_in}, but {template.name} describes "
+            f"compartment {doses.observed}. Correct CMT, or set it to 0 on observations."
+        )
+    return curve
+
+
+def trace_logp(
+    residual: Residual, inputs: Inputs, y: Any, curve: Any, values: Mapping[str, Any], rows: Rows
+) -> TensorVariable:
+    """The log-probability of each observation, with only the censoring terms that `rows` need."""
+    side = inputs["censored"][:, None] if rows.censored.any() else None
+    limit = inputs["limit"][:, None] if np.isfinite(rows.limit).any() else None
+    return residual.censored_logp(y, side, limit, curve, values)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A function of ``phi`` (param, subject, column) and of the named data arrays."""
+
+    frozen: FrozenFunctionGraph
+    reads: tuple[str, ...]
+
+    def arguments(self, rows: Rows) -> list[Array]:
+        """The data inputs."""
+        available = arrays(rows)
+        return [np.require(available[name], requirements="CW") for name in self.reads]
+
+
+class Graphs:
+    """The curve at each observation and the log-likelihood of each subject, free of any data."""
+
+    def __init__(self, template: Template, residual: Residual, rows: Rows) -> None:
+        self._inputs = inputs = {
+            name: pt.tensor(name, dtype=values.dtype, shape=(None,) * values.ndim)
+            for name, values in arrays(rows).items()
+        }
+        self._phi = phi = pt.tensor("phi", dtype="float64", shape=(None, None, None))
+        params: Mapping[str, Param] = {**template.params, **residual.params}
+        subject = inputs["subject"]
+        natural = {
+            name: param.symbolic(phi[index])[subject]
+            for index, (name, param) in enumerate(params.items())
+        }
+        self._curve = trace_curve(template, inputs, natural, rows)
+        values = {name: natural[name] for name in residual.params}
+        y = inputs["response"][:, None]
+        self._logp = trace_logp(residual, inputs, y, self._curve, values, rows)
+        self.curve = self._freeze([self._curve])
+        self.density = self._freeze([pt.zeros(phi.shape[1:], "float64")[subject].inc(self._logp)])
+
+    @cached_property
+    def pointwise(self) -> Graph:
+        """The log-probability of each observation."""
+        return self._freeze([self._logp])
+
+    def _freeze(self, outputs: Sequence[TensorVariable]) -> Graph:
+        reached = set(ancestors(outputs))
+        reads = tuple(name for name, value in self._inputs.items() if value in reached)
+        inputs = [self._phi, *(self._inputs[name] for name in reads)]
+        return Graph(FrozenFunctionGraph.from_io(inputs, outputs, dedup_nodes=True), reads)

@@ -1,0 +1,84 @@
+"""The spike-and-slab prior's settings: which candidates are likely, and how large effects are."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy.special import logit
+
+from pmnlme.data.cells import Array, listing
+
+
+def for_param(setting: Any, param: str) -> Any:
+    """A setting given once for all parameters, or in a mapping by parameter."""
+    return setting.get(param) if isinstance(setting, Mapping) else setting
+
+
+def check_params(what: str, setting: Any, params: Mapping[str, Any]) -> None:
+    """Refuse a mapping that names a parameter with no candidates."""
+    if isinstance(setting, Mapping) and (wrong := [name for name in setting if name not in params]):
+        raise ValueError(
+            f"{what} names {listing(wrong)}, but its keys must be parameters that have "
+            f"candidates: {listing(params)}."
+        )
+
+
+def variances(what: str, given: Any) -> Array:
+    """Positive numbers, or an error that names the setting."""
+    values = np.atleast_1d(pd.to_numeric(np.ravel(given), errors="coerce")).astype(float)
+    if not len(values) or not (np.isfinite(values) & (values > 0)).all():
+        raise ValueError(f"{what} must hold positive variances, not {given!r}.")
+    return values
+
+
+@dataclass(frozen=True)
+class Inclusion:
+    """The prior on which of one parameter's candidates are in.
+
+    Those with a stated probability have its `log_odds`. The others, NaN there, share an unknown
+    rate with a Beta(a, b) prior.
+    """
+
+    a: float
+    b: float
+    log_odds: Array
+
+    @classmethod
+    def read(cls, given: Any, terms: pd.Index, known: pd.Index) -> Self:
+        """From None, (a, b), a Beta distribution, a probability, or probabilities by name.
+
+        `terms` are the candidates searched, and `known` all that the user listed.
+        """
+        probability = np.full(len(terms), np.nan)
+        shape = stated = None
+        if isinstance(given, Mapping | pd.Series):
+            stated = pd.Series(given, dtype=float)
+            if len(wrong := stated.index.difference(known)):
+                raise ValueError(f"The inclusion prior names {listing(wrong)}: not candidates.")
+            probability = stated.reindex(terms).to_numpy()
+        elif isinstance(given, Real):
+            stated = pd.Series([float(given)])
+            probability[:] = given
+        elif getattr(getattr(getattr(given, "owner", None), "op", None), "name", "") == "beta":
+            shape = [x.eval(mode="FAST_COMPILE") for x in given.owner.op.dist_params(given.owner)]
+        elif isinstance(given, tuple | list) and len(given) == 2:
+            shape = list(given)
+        elif given is not None:
+            raise ValueError(
+                "The inclusion prior must be (a, b) or pm.Beta.dist(a, b) for the shared rate, "
+                f"a probability, or probabilities by candidate; not {given!r}."
+            )
+        if stated is not None and not stated.between(0, 1, inclusive="neither").all():
+            raise ValueError("Prior inclusion probabilities must lie strictly between 0 and 1.")
+        a, b = shape or (1, max(1, np.isnan(probability).sum()))
+        if not (a > 0 and b > 0):
+            raise ValueError(f"The inclusion prior's a and b must be positive, not {a} and {b}.")
+        return cls(float(a), float(b), logit(probability))
+
+    @property
+    def shared(self) -> Array:
+        """Which candidates share the unknown rate."""
+        return np.isnan(self.log_odds)

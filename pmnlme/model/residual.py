@@ -1,0 +1,150 @@
+"""How observations scatter around the curve."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+from pmnlme.data.cells import Array, listing
+from pmnlme.model.params import Param
+
+type Values = Mapping[str, Any]
+
+
+class Residual(ABC):
+    """An observation model: a density for the response, given the curve's value ``f``."""
+
+    name: str
+    equation: str
+    params: Mapping[str, Param]
+    discrete: bool = False
+
+    @abstractmethod
+    def logp(self, y: Any, f: Any, values: Values) -> TensorVariable:
+        """The log-density of an exact observation."""
+
+    @abstractmethod
+    def log_tail(self, y: Any, side: Any, f: Any, values: Values) -> TensorVariable:
+        """The log-probability of falling below `y` where `side` is 1, and above it where -1."""
+
+    @abstractmethod
+    def random(self, f: Any, values: Values, rng: Any) -> Any:
+        """Simulated responses, in NumPy."""
+
+    @abstractmethod
+    def guess(self, y: Array, f: Array) -> Values:
+        """Rough parameters for each column of predictions."""
+
+    def impossible(self, y: Array, f: Array) -> tuple[Array, str]:
+        """The rows that this model cannot describe, and why."""
+        return np.zeros(len(y), dtype=bool), ""
+
+    def censored_logp(self, y: Any, side: Any, limit: Any, f: Any, values: Values) -> Any:
+        """The log-probability of each row; `side` and `limit` are None where the data have none."""
+        exact = self.logp(y, f, values)
+        if side is None:
+            return exact
+        tail = self.log_tail(y, side, f, values)
+        if limit is not None:
+            # Placeholders keep the unused branches, and so the gradient, finite.
+            bounded = ~pt.isinf(limit)
+            beyond = self.log_tail(pt.where(bounded, limit, y), side, f, values)
+            tail += pt.log1mexp(pt.where(bounded, beyond - tail, -800.0))
+        return pt.where(pt.eq(side, 0), exact, tail)
+
+
+class Gaussian(Residual):
+    """Normal errors on the response or on its logarithm.
+
+    Parameters
+    ----------
+    name
+        ``"additive"``, ``"proportional"``, ``"combined"`` (sd = a + b f) or ``"lognormal"``.
+    **params
+        A `Param` for ``sigma_add``, ``sigma_prop`` or ``sigma_log``, or a number to hold it at.
+    """
+
+    KINDS: Mapping[str, tuple[tuple[str, ...], str]] = {
+        "additive": (("sigma_add",), "y = f + sigma_add e"),
+        "proportional": (("sigma_prop",), "y = f + sigma_prop |f| e"),
+        "combined": (("sigma_add", "sigma_prop"), "y = f + (sigma_add + sigma_prop |f|) e"),
+        "lognormal": (("sigma_log",), "log y = log f + sigma_log e"),
+    }
+
+    def __init__(self, name: str, **params: Param | float) -> None:
+        if not isinstance(name, str) or name not in self.KINDS:
+            raise ValueError(
+                f"residual must be one of {listing(self.KINDS)} or an Observation, not {name!r}."
+            )
+        self.name = name
+        names, self.equation = self.KINDS[name]
+        if extra := set(params) - set(names):
+            raise ValueError(f"{name} error has {listing(names)}, not {listing(extra)}.")
+        given = {key: params.get(key, Param()) for key in names}
+        self.params = {
+            key: replace(value, transform="log", random=False, bounds=None)
+            if isinstance(value, Param)
+            else Param(value, "log", random=False, estimate=False)
+            for key, value in given.items()
+        }
+
+    def _sd(self, f: Any, values: Values) -> Any:
+        terms = [sigma * abs(f) if key == "sigma_prop" else sigma for key, sigma in values.items()]
+        return sum(terms[1:], terms[0])
+
+    def _standardise(self, y: Any, f: Any, values: Values) -> Any:
+        error = pt.log(y) - pt.log(f) if self.name == "lognormal" else y - f
+        return error / self._sd(f, values)
+
+    def logp(self, y: Any, f: Any, values: Values) -> TensorVariable:
+        """The normal log-density, on the scale of the response."""
+        jacobian = pt.log(y) if self.name == "lognormal" else 0
+        z = self._standardise(y, f, values)
+        return -0.5 * z**2 - pt.log(self._sd(f, values)) - jacobian - 0.5 * np.log(2 * np.pi)
+
+    def log_tail(self, y: Any, side: Any, f: Any, values: Values) -> TensorVariable:
+        """The log of the normal distribution function, by its asymptotic series far out."""
+        if self.name == "lognormal":
+            y = pt.maximum(y, 1e-300)
+        z = side * self._standardise(y, f, values)
+        near, far = pt.maximum(z, -25.0), pt.minimum(z, -25.0)
+        series = pt.log((3 / far**4 - 1 / far**2 + 1) / (-far * np.sqrt(2 * np.pi))) - far**2 / 2
+        return pt.where(z < -25.0, series, pt.log(0.5 * pt.erfc(-near / np.sqrt(2))))
+
+    def random(self, f: Any, values: Values, rng: Any) -> Any:
+        """Simulated responses."""
+        error = self._sd(f, values) * rng.standard_normal(np.shape(f))
+        return f * np.exp(error) if self.name == "lognormal" else f + error
+
+    def guess(self, y: Array, f: Array) -> Values:
+        """The root mean square error, in the units of each parameter."""
+        if self.name == "lognormal":
+            return {"sigma_log": root_mean_square(np.log(y / f))}
+        if self.name == "proportional":
+            return {"sigma_prop": root_mean_square(y / f - 1)}
+        spread = root_mean_square(y - f)
+        if self.name == "additive":
+            return {"sigma_add": spread}
+        floor = np.quantile(np.abs(y), 0.25) + 1e-3 * np.abs(y).mean()
+        relative = root_mean_square((y - f) / (floor + np.abs(f)))
+        return {"sigma_add": floor * relative, "sigma_prop": relative}
+
+    def impossible(self, y: Array, f: Array) -> tuple[Array, str]:
+        """Zeros, under the models whose error vanishes there."""
+        mend = "Use residual='combined', or leave those rows out."
+        if self.name == "lognormal" and (y <= 0).any():
+            return y <= 0, f"Lognormal error needs a positive response. {mend}"
+        if self.name == "lognormal":
+            return f <= 0, f"Lognormal error needs a positive prediction. {mend}"
+        if self.name == "proportional":
+            return f == 0, f"Proportional error needs a prediction that is not zero. {mend}"
+        return super().impossible(y, f)
+
+
+def root_mean_square(errors: Array) -> Array:
+    """Of each column; never exactly zero, as it is used on a log scale."""
+    return np.sqrt(np.mean(errors**2, axis=0)) + 1e-150

@@ -1,0 +1,132 @@
+"""Starting values from the user and the self-starter, checked against the data."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from pmnlme.data.cells import Array, listing
+from pmnlme.data.doses import AMOUNT, TIME
+from pmnlme.data.rows import Rows
+from pmnlme.data.table import Data
+from pmnlme.model.compiled import Density, Evaluator
+from pmnlme.model.graph import Graphs
+from pmnlme.model.residual import Residual
+from pmnlme.model.template import Template
+
+_POOLED_ROWS = 400
+
+
+def sample_subjects(rows: Rows) -> Array:
+    """Evenly spaced subjects that hold a few hundred observations between them."""
+    count = len(rows.counts)
+    wanted = min(count, max(12, count * _POOLED_ROWS // len(rows.time)))
+    return np.linspace(0, count - 1, wanted).round().astype(int)
+
+
+class Pooled:
+    """The fit of one curve to a sample of the subjects, with the residual set from its errors."""
+
+    def __init__(self, graphs: Graphs, residual: Residual, rows: Rows) -> None:
+        self.subjects = sample_subjects(rows)
+        self.rows, self.residual = rows.take(self.subjects), residual
+        self._curve = Evaluator(graphs.curve, self.rows, compiled=False)
+        self._density = Density(graphs.density, self.rows, compiled=False)
+
+    def curve(self, guesses: Array) -> Array:
+        """The predictions, one column for each column of working values."""
+        return self._curve(self._all(guesses))
+
+    def complete(self, guesses: Array) -> Array:
+        """Add the residual's parameters to working values of shape (param, guess)."""
+        with np.errstate(all="ignore"):
+            found = self.residual.guess(self.rows.response[:, None], self.curve(guesses))
+        added = [
+            param.working(found[name] if param.start is None else param.start)
+            for name, param in self.residual.params.items()
+        ]
+        return np.vstack([guesses, *(np.broadcast_to(row, guesses.shape[1]) for row in added)])
+
+    def loglik(self, completed: Array) -> Array:
+        """The log-likelihood of each column."""
+        return self._density(self._all(completed)).sum(axis=0)
+
+    def best(self, guesses: Array) -> Array:
+        """The guess that fits best, completed."""
+        completed = self.complete(guesses)
+        return completed[:, np.argmax(self.loglik(completed)) if guesses.shape[1] > 1 else 0]
+
+    def _all(self, values: Array) -> Array:
+        return np.repeat(values[:, None, :], len(self.subjects), axis=1)
+
+
+def find_starts(template: Template, pooled: Pooled, rows: Rows) -> Array:
+    """Working values, one row a start: the user's, and the self-starter's if it differs."""
+    params = template.params
+    given = {name: param.start for name, param in params.items() if param.start is not None}
+    guessed = dict(template.starter(_profiles(rows))) if template.starter else {}
+    if missing := [name for name in params if name not in given and name not in guessed]:
+        raise ValueError(
+            f"There is no start for {listing(missing)}. Give a rough value, as in Param(1.0), or "
+            "add a self-starter with Template.with_starter."
+        )
+    held = {name: value for name, value in given.items() if not params[name].estimate}
+    options = [guessed | given]
+    if any(name in guessed and name not in held for name in given):
+        options.append(given | guessed | held)
+    grids = [_grid(template, option) for option in options]
+    if not grids[0].size:
+        raise ValueError(
+            f"The self-starter of {template.name} found no values within the range of every "
+            "parameter. Give starts, or the identity transform to a parameter that may be negative."
+        )
+    return np.array([pooled.best(grid) for grid in grids if grid.size])
+
+
+def _grid(template: Template, natural: Mapping[str, object]) -> Array:
+    working = [param.working(np.asarray(natural[k], float)) for k, param in template.params.items()]
+    grid = np.array([axis.ravel() for axis in np.broadcast_arrays(*working)])
+    return grid[:, np.isfinite(grid).all(axis=0)]
+
+
+def _profiles(rows: Rows) -> pd.DataFrame:
+    """The table that a self-starter receives."""
+    dosed = rows.last > rows.schedule.bounds[rows.period]
+    latest = np.full((len(dosed), rows.schedule.doses.shape[1]), np.nan)
+    latest[dosed] = rows.schedule.doses[rows.last[dosed] - 1]
+    basics = {"subject": rows.subject, "time": rows.time, "response": rows.response}
+    dosing = {"dose": latest[:, AMOUNT], "since_dose": rows.time - latest[:, TIME]}
+    return pd.DataFrame({**dosing, **rows.columns, **basics})
+
+
+def check_start(graphs: Graphs, residual: Residual, data: Data, rows: Rows, phi: Array) -> None:
+    """Refuse a model that cannot describe the data at `phi`, of shape (param, subject, 1)."""
+
+    def refuse(where: Array, problem: str) -> None:
+        if where.any():
+            raise ValueError(
+                f"Rows {listing(data.table.index[where])} (subjects "
+                f"{listing(data.subjects[np.unique(rows.subject[where])])}): {problem}"
+            )
+
+    curve = Evaluator(graphs.curve, rows, compiled=False)(phi)[:, 0]
+    refuse(
+        ~np.isfinite(curve),
+        "the curve is NaN or infinite at the start values. Change the starts, or give a "
+        "transform that keeps each parameter in range.",
+    )
+    half = np.arange(1, len(curve), 2)
+    if len(half):
+        again = Evaluator(graphs.curve, rows.pick(half), compiled=False)(phi)[:, 0]
+        if again.shape != half.shape or np.abs(again - curve[half]).max() > 1e-3 * abs(curve).max():
+            raise ValueError(
+                "The curve must be elementwise: its value at one row may not depend on other "
+                "rows, as it does with sum, mean, max or indexing."
+            )
+    refuse(*residual.impossible(rows.response, curve))
+    logp = Evaluator(graphs.pointwise, rows, compiled=False)(phi)[:, 0]
+    refuse(
+        ~np.isfinite(logp),
+        f"the response is impossible under the {residual.name} observation model at the start "
+        "values. Check those responses, and that the curve stays in the range that the model needs.",
+    )

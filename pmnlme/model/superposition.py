@@ -1,0 +1,149 @@
+"""What is left of a dosing history under first-order loss, as a PyTensor operation."""
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numba
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.gradient import disconnected_type
+from pytensor.graph import Apply, Op
+from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
+
+from pmnlme.data.cells import Array
+from pmnlme.data.doses import AMOUNT, BY_RATE, COMPARTMENT, DURATION, INTERVAL, TIME
+
+
+@numba.njit(inline="always", error_model="numpy")
+def _left(rate: float, age: float, duration: float) -> float:
+    """The share of one dose that is present at `age`."""
+    if duration == 0:
+        return np.exp(-rate * age)
+    infused = min(age, duration)
+    kept = -np.expm1(-rate * infused) / rate if rate != 0 else infused
+    return kept / duration * np.exp(-rate * (age - infused))
+
+
+@numba.njit(inline="always", error_model="numpy")
+def _left_at_steady_state(rate: float, age: float, duration: float, interval: float) -> float:
+    """The same for an endless run of doses: the finished ones form a geometric series."""
+    if not (duration - age) / interval < 1e4:
+        return np.nan
+    total = 0.0
+    while age <= duration and (age < 0 or duration > 0):
+        if age > 0:
+            total += _left(rate, age, duration)
+        age += interval
+    return total - _left(rate, age, duration) / np.expm1(-rate * interval)
+
+
+@numba.njit(cache=True, error_model="numpy")
+def _superpose(
+    rate: Array,
+    lag: Array,
+    fraction: Array,
+    time: Array,
+    first: Array,
+    last: Array,
+    doses: Array,
+    compartment: Array,
+) -> Array:
+    """Add up doses ``first[i]:last[i]`` at each row, in time linear in rows plus doses.
+
+    Doses that have wholly entered are carried forward as one amount, for as long as the rows
+    move on in time within a period and the parameters stay the same.
+    """
+    count, width = rate.shape
+    out, into = np.empty((count, width)), compartment.item()
+    carried, pending = np.zeros(width), np.zeros(width, dtype=np.int64)
+    lag_i, lag_k = int(lag.shape[0] > 1), int(lag.shape[1] > 1)
+    part_i, part_k = int(fraction.shape[0] > 1), int(fraction.shape[1] > 1)
+    for i in range(count):
+        onward = i > 0 and first[i] == first[i - 1] and last[i] >= last[i - 1]
+        onward = onward and time[i] >= time[i - 1]
+        if onward:
+            same = True
+            for k in range(width):
+                same &= rate[i, k] == rate[i - 1, k]
+            for k in range(lag.shape[1] * lag_i):
+                same &= lag[i, k] == lag[i - 1, k]
+            for k in range(fraction.shape[1] * part_i):
+                same &= fraction[i, k] == fraction[i - 1, k]
+            onward = same
+        if onward:
+            elapsed = time[i] - time[i - 1]
+            for k in range(width):
+                carried[k] *= np.exp(-rate[i, k] * elapsed)
+        else:
+            for k in range(width):
+                carried[k], pending[k] = 0.0, first[i]
+        earliest = last[i]
+        for k in range(width):
+            out[i, k], earliest = carried[k], min(earliest, pending[k])
+        for d in range(earliest, last[i]):
+            given, amount, interval = doses[d, TIME], doses[d, AMOUNT], doses[d, INTERVAL]
+            for k in range(width):
+                if d < pending[k]:
+                    continue
+                part = fraction[i * part_i, k * part_k]
+                age = time[i] - lag[i * lag_i, k * lag_k] - given
+                duration = doses[d, DURATION] * (part if doses[d, BY_RATE] else 1.0)
+                if doses[d, COMPARTMENT] != into:
+                    left = 0.0
+                elif interval > 0:
+                    left = (
+                        part * amount * _left_at_steady_state(rate[i, k], age, duration, interval)
+                    )
+                else:
+                    left = 0.0 if age < 0 else part * amount * _left(rate[i, k], age, duration)
+                out[i, k] += left
+                if d == pending[k] and age >= duration:
+                    carried[k] += left
+                    pending[k] += 1
+    return out
+
+
+class Superpose(Op):
+    """Elementwise in its first three inputs: the rate of loss, the lag and the bioavailability."""
+
+    __props__ = ()
+
+    def make_node(self, *inputs: Any) -> Apply:
+        """The output has the type of the rate."""
+        tensors = [pt.as_tensor_variable(x) for x in inputs]
+        return Apply(self, tensors, [tensors[0].type()])
+
+    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
+        """Evaluate outside a compiled graph."""
+        *arrays, compartment = inputs
+        output_storage[0][0] = _superpose(*map(np.ascontiguousarray, arrays), compartment)
+
+    def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
+        """The shape of the rate."""
+        return [shapes[0]]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        """Only the parameters are differentiable."""
+        return [[index < 3] for index in range(len(node.inputs))]
+
+    def pullback(self, inputs: Sequence[Any], outputs: Sequence[Any], cotangents: Any) -> list[Any]:
+        """Central differences, good to about 1e-10, spare a second copy of the dosing logic."""
+        gradients = []
+        for index, value in enumerate(inputs[:3]):
+            step = 1e-5 * pt.abs(value) + 1e-12
+            up, down = (
+                pt.as_tensor(self(*inputs[:index], value + move, *inputs[index + 1 :]))
+                for move in (step, -step)
+            )
+            axes = [axis for axis, single in enumerate(value.type.broadcastable) if single]
+            gradients.append((cotangents[0] * (up - down) / (2 * step)).sum(axes, keepdims=True))
+        return gradients + [disconnected_type() for _ in inputs[3:]]
+
+
+@register_funcify_and_cache_key(Superpose)
+def _compile(op: Superpose, node: Apply | None = None, **kwargs: Any) -> tuple[Any, str]:
+    source = inspect.getsource(sys.modules[__name__])
+    return _superpose, hashlib.sha256(source.encode()).hexdigest()
