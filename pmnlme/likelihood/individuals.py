@@ -1,0 +1,71 @@
+"""What each subject's own data say about its parameters."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from pmnlme.data.cells import Array
+from pmnlme.likelihood.maximum import Maximum
+from pmnlme.likelihood.rules import rule
+from pmnlme.model.stencil import differences
+
+
+@dataclass(frozen=True)
+class Individuals:
+    """Conditional distributions. The first axis is the subject, and the second the parameter."""
+
+    expected: Array  # the population's mean for this subject's covariates, on the working scale
+    mode: Array  # on the working scale
+    centre: Array  # the conditional mean on the working scale
+    factor: Array  # (subject, param, effect): a square root of the conditional covariance
+    mean: Array  # on the natural scale
+    sd: Array  # on the natural scale
+
+    @classmethod
+    def at(cls, maximum: Maximum) -> Self:
+        """From the nodes of a fit."""
+        found = maximum.integrals
+        params = list(maximum.structure.params.values())
+        mean, sd, peak = np.empty_like(found.mean), np.empty_like(found.mean), found.centre.copy()
+        # The coarse nodes suffice for the small difference that a transform makes to moments.
+        u, log_weights = rule(found.dimension, 0).nodes(found.shifts[:1])
+        weights = np.exp(log_weights - (u[0] ** 2).sum(axis=0) / 2).ravel()
+        weights /= weights.sum()
+        centre, factor = found.mean + found.centre @ found.chol.T, found.chol @ found.factor
+        for j, param in enumerate(params):
+            values = param.natural(centre[:, j, None] + factor[:, j] @ u[0])
+            mean[:, j] = values @ weights
+            sd[:, j] = np.sqrt((values - mean[:, j, None]) ** 2 @ weights) * factor[:, j].any(
+                axis=1
+            )
+        mode = found.mean + _modes(maximum, peak) @ found.chol.T if found.dimension else centre
+        return cls(found.mean, mode, centre, factor, mean, sd)
+
+
+def _modes(maximum: Maximum, z: Array) -> Array:
+    """Newton's method from the conditional means, for all subjects at once."""
+    found, random = maximum.integrals, maximum.structure.random
+    chol, fractions = found.chol, np.array([0, 1, 0.4, 0.1])
+    steps = maximum.point.steps.copy()
+    spread = np.median(np.linalg.norm(chol @ found.factor, axis=2), axis=0)
+    steps[random] = np.maximum(0.02 * spread, 1e-3 * steps)[random]
+
+    def phi(z: Array) -> Array:
+        return (found.mean[..., None] + chol @ z).swapaxes(0, 1)
+
+    value = found.density(phi(z[..., None]))
+    for _ in range(20):
+        gradient, hessian = differences(found.density, phi(z[..., None]), value, random, steps)
+        slope = gradient[..., 0].T @ chol[random] - z
+        bend = np.eye(len(random)) - chol[random].T @ hessian[..., 0].T @ chol[random]
+        strength, axes = np.linalg.eigh(bend)
+        step = axes / np.abs(strength).clip(min=0.3)[:, None] @ axes.mT @ slope[..., None]
+        trials = z[..., None] + step * fractions
+        values = found.density(phi(trials))
+        height = values - (trials**2).sum(axis=1) / 2
+        best = np.arange(len(z)), height.argmax(axis=1)
+        z, value = trials[best[0], :, best[1]], values[best][:, None]
+        if (height[best] - height[:, 0]).max() < 1e-3:
+            break
+    return z

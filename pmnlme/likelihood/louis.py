@@ -1,0 +1,73 @@
+"""Each subject's score and Hessian from the moments of complete-data derivatives (Louis 1982).
+
+The derivatives are taken in the subject's mean and in the free entries of the Cholesky factor.
+A well-informed random effect is held fixed as phi, which needs no derivative of the curve. Any
+other parameter is held fixed as z, where ``phi = mean + chol z``, which stays regular at a zero
+variance and takes differences of the curve.
+"""
+
+import numpy as np
+
+from pmnlme.data.cells import Array
+from pmnlme.model.structure import Structure
+
+
+class Louis:
+    """The constant parts of the identity at one Cholesky factor."""
+
+    def __init__(self, structure: Structure, chol: Array, centred: Array) -> None:
+        size, random = len(chol), structure.random
+        rows, columns = structure.entries
+        # Local parameter a moves row[a] of phi by x[factor[a]], where x = (1, z).
+        self._row = np.concatenate([np.arange(size), rows])
+        self._factor = np.concatenate([np.zeros(size, dtype=int), columns + 1])
+        self.moving = np.setdiff1d(np.arange(size), random[centred])
+
+        pick = np.eye(size)[random] * centred[:, None]
+        self._to_z = to_z = -np.linalg.solve(pick @ chol + np.diag(~centred), pick)
+        self._to_phi = (np.eye(size) + chol @ to_z)[self.moving]
+        self._prior = (to_z.T @ to_z)[np.ix_(self._row, self._row)]
+        self._cross = np.vstack([np.zeros(size), to_z])[np.ix_(self._factor, self._row)]
+
+        pivot = (rows == random[columns]) & centred[columns]
+        self._jacobian = np.zeros(len(self._row))
+        self._jacobian[size:][pivot] = -1 / chol[rows, columns][pivot]
+
+        reach = self._to_phi[:, self._row]
+        self._active = np.unique(self._factor[reach.any(axis=0)])
+        spread = reach[:, None, :] * (self._active[:, None] == self._factor)
+        self._spread = spread.reshape(-1, len(self._row))
+
+    def __call__(
+        self, weight: Array, z: Array, gradient: Array, hessian: Array
+    ) -> tuple[Array, Array]:
+        """The score (subject, a) and Hessian (subject, a, a) of the marginal log-likelihood.
+
+        `z` has axes (subject, effect, node); `gradient` and `hessian` are as `differences` gives
+        them for the parameters in `moving`.
+        """
+        row, factor, (subjects, _, nodes) = self._row, self._factor, z.shape
+        x = np.concatenate([np.ones((subjects, 1, nodes)), z], axis=1)
+        psi = self._to_phi.T @ gradient.swapaxes(0, 1) - self._to_z.T @ z
+        complete = np.concatenate(
+            [psi, psi[:, row[len(psi[0]) :]] * x[:, factor[len(psi[0]) :]]], 1
+        )
+        weighted = x * weight[:, None]
+        psi_x, x_x = psi @ weighted.mT, x @ weighted.mT
+        score = psi_x[:, row, factor]
+
+        complete -= score[..., None]
+        total = (complete * weight[:, None]) @ complete.mT
+        cross = psi_x[:, row[:, None], factor] * self._cross
+        total += cross + cross.mT - self._prior * x_x[:, factor[:, None], factor]
+        total += np.diag(self._jacobian**2)
+
+        count, active = len(self.moving), len(self._active)
+        if count:
+            pairs = (weighted[:, self._active, None] * x[:, None, self._active]).reshape(
+                subjects, -1, nodes
+            )
+            bend = hessian.reshape(count**2, subjects, nodes).swapaxes(0, 1) @ pairs.mT
+            bend = bend.reshape(subjects, count, count, active, active).swapaxes(2, 3)
+            total += self._spread.T @ bend.reshape(subjects, count * active, -1) @ self._spread
+        return score + self._jacobian, total

@@ -1,0 +1,171 @@
+"""Find the maximum of the likelihood: SAEM from afar, then Newton steps on quadrature nodes."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pmnlme.data.cells import Array
+from pmnlme.likelihood.newton import climb
+from pmnlme.likelihood.quadrature import Integrals
+from pmnlme.likelihood.surface import Point, Surface
+from pmnlme.likelihood.surrogate import Surrogate
+from pmnlme.model.model import Model
+from pmnlme.model.running import Progress
+from pmnlme.model.stencil import Scales
+from pmnlme.model.structure import Structure
+from pmnlme.saem.exploration import explore
+from pmnlme.saem.loop import State, Trace, run_saem
+
+FINE, ROUGH = 0.03, 0.15  # numerical errors of a reported and of a screened log-likelihood
+
+
+@dataclass(frozen=True)
+class Maximum:
+    """A fitted structure.
+
+    `point` holds the derivatives, from at most one short step before `theta`. `remaining` is
+    the rise that may be left, and `error` the standard error of `loglik`: NaN if not measured.
+    """
+
+    surface: Surface
+    point: Point
+    theta: Array
+    levels: Array
+    integrals: Integrals
+    error: float
+    remaining: float
+    steps: int
+
+    @property
+    def structure(self) -> Structure:
+        """What was fitted."""
+        return self.surface.structure
+
+    @property
+    def loglik(self) -> float:
+        """The marginal log-likelihood."""
+        return float(self.integrals.loglik.sum())
+
+    @property
+    def converged(self) -> bool:
+        """Whether the maximum was reached, to within the numerical error."""
+        return bool(np.isfinite(self.loglik) and self.remaining < np.fmax(0.05, 2 * self.error))
+
+    def polish(self, tolerance: float = FINE) -> "Maximum":
+        """The same maximum to a tighter tolerance, on nodes fine enough for standard errors."""
+        levels = self.levels.clip(min=1)
+        point = self.surface.at(self.theta, self.point.surrogate, levels, self.point.steps)
+        if point.integrals.seek_other_modes(levels):
+            point = self.surface.differentiate(
+                self.theta, point.integrals, point.surrogate, levels, point.steps
+            )
+        return _finish(self.surface, point, levels, tolerance, self.steps)
+
+    def refit(self, structure: Structure, bar: float = -np.inf) -> "Maximum":
+        """The maximum of another structure, warm-started from this one.
+
+        A fit that falls well short of the log-likelihood `bar` is left on its coarse nodes.
+        """
+        surface, near = replace(self.surface, structure=structure), self.point.surrogate
+        same = np.array_equal(structure.random, self.structure.random)
+        levels = self.levels if same else np.zeros_like(self.levels)
+        for rounds in (3, 0):
+            theta = near.warm_start(structure, surface.scales.width, rounds)
+            point = surface.at(theta, near, levels, self.point.steps)
+            if np.isfinite(point.loglik):
+                break
+        return _finish(surface, point, levels, ROUGH, 0, bar)
+
+
+def _finish(
+    surface: Surface,
+    point: Point,
+    levels: Array,
+    tolerance: float,
+    steps: int,
+    bar: float = -np.inf,
+) -> Maximum:
+    """Climb, measure the numerical error, and climb again if the nodes were too coarse."""
+    count = len(levels)
+    tolerance *= max(1, count / 1000)
+    # With many subjects the surface is so nearly quadratic that the last step can be long.
+    close, noise = min(tolerance * max(0.2, count / 100), 0.3), tolerance
+    for _ in range(4):
+        top = climb(surface, point, levels, close, noise)
+        point, theta, steps, remaining = top.point, top.theta, steps + top.steps, top.remaining
+        if not point.loglik > bar - 5:
+            return Maximum(
+                surface, point, point.theta, levels, point.integrals, np.nan, remaining, steps
+            )
+        integrals = surface.place(theta, point.surrogate)[0]
+        integrals.evaluate(np.arange(count), levels)
+        achieved = integrals.loglik.sum() - point.loglik
+        if not achieved > -1:
+            theta, integrals = point.theta, point.integrals
+        elif remaining < close:
+            remaining = min(remaining, 2 * abs(achieved - remaining))
+        error, missed = integrals.refine(levels, tolerance)
+
+        # The estimates feel the nodes' errors only through a mean over the subjects.
+        own = missed[levels, np.arange(count)]
+        if 30 * (own**2).mean() + 0.5 * count * own.mean() ** 2 > tolerance:
+            enough = np.abs(missed) <= np.sqrt(tolerance / max(30, count / 2))
+            needed = np.argmax(enough, axis=0).clip(min=levels)
+        else:
+            needed = levels
+        if (needed == levels).all() and (remaining < tolerance or top.remaining > close):
+            break
+        noise = tolerance + 2 * np.sqrt(np.nansum(missed[needed, np.arange(count)] ** 2))
+        point = surface.differentiate(
+            theta, integrals.copy(), surface.place(theta, point.surrogate)[1], needed, point.steps
+        )
+        levels, close = needed, tolerance / 2
+    return Maximum(surface, top.point, theta, levels, integrals, error, remaining, steps)
+
+
+def maximize(
+    model: Model,
+    structure: Structure,
+    rng: np.random.Generator,
+    progress: Progress,
+    tolerance: float = FINE,
+) -> tuple[Maximum, Trace]:
+    """Run SAEM from every start, and finish the best run."""
+    density, starts, random = model.density(), explore(model, rng), structure.random
+    count = len(structure.design)
+    scales = Scales.measure(model, density, starts[-1])
+    typical = np.broadcast_to(starts[:, None], (len(starts), *structure.offset.shape))
+    coef = np.array([structure.project(mean) for mean in typical])
+    omega = np.tile(np.diag(scales.width[random] ** 2), (len(starts), 1, 1))
+    variance = np.repeat(omega[:, None] / 16, count, axis=1)
+    start = State(coef, omega, structure.mean(coef)[..., random], variance)
+    state, trace = run_saem(
+        density, structure, scales, start, len(model.template.params), rng, progress
+    )
+
+    progress.show("Finishing on quadrature nodes")
+    surface = Surface(structure, density, scales, rng.random(structure.offset.shape))
+    levels, tops = np.zeros(count, dtype=int), []
+    for run in range(len(starts)):
+        omega = np.zeros(structure.pattern.shape)
+        omega[np.ix_(random, random)] = state.omega[run]
+        # A short chain understates the spread, and may not have moved at all.
+        variance = 1.3 * state.variance[run] + 0.2 * state.variance[run].mean(axis=0)
+        mean = structure.mean(state.coef[run])
+        near = Surrogate.from_moments(mean, omega, random, state.first[run], variance)
+        point = surface.at(structure.pack(state.coef[run], omega), near, levels, scales.steps())
+        tops.append(climb(surface, point, levels, 0.5, noise=0.3, most=25))
+    # Ties go to the user's own start.
+    run = int(np.argmax([top.point.loglik - 0.3 * order for order, top in enumerate(tops)]))
+    top = tops[run]
+    if not np.isfinite(top.point.loglik):
+        raise ValueError(
+            "The likelihood is zero or undefined wherever the fit went. Check the starts, and "
+            "that each parameter's transform keeps the curve defined."
+        )
+    rough = Maximum(
+        surface, top.point, top.theta, levels, top.point.integrals, np.nan, top.remaining, top.steps
+    )
+    return rough.polish(tolerance), replace(
+        trace, coef=trace.coef[:, run], omega=trace.omega[:, run]
+    )

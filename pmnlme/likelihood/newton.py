@@ -1,0 +1,105 @@
+"""The deterministic finish: damped Newton steps on the marginal likelihood."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pmnlme.data.cells import Array
+from pmnlme.likelihood.surface import Point, Surface
+
+_LEAST_DAMPING = 1e-7
+_MOST_ESCAPES = 8
+
+
+class Step:
+    """The quadratic model at a point, in coordinates where it is nearly right.
+
+    Well-informed standard deviations move on the log scale. Weak ones move on their own scale,
+    where zero is an ordinary point that one step can reach.
+    """
+
+    def __init__(self, surface: Surface, point: Point) -> None:
+        structure, self._theta = surface.structure, point.theta
+        rows, columns = structure.entries
+        pivot = (rows == structure.random[columns]) & point.centred[columns]
+        self._logged = np.concatenate([np.zeros(len(structure.owner), dtype=bool), pivot])
+        stretch = np.where(self._logged, point.theta, 1.0)
+        gradient = point.gradient * stretch
+        information = -point.hessian * stretch[:, None] * stretch - np.diag(gradient * self._logged)
+
+        width = surface.scales.width[np.concatenate([structure.owner, rows])]
+        self._reach = np.where(self._logged, 1.0, width)
+        self._scale = np.sqrt(np.abs(np.diag(information)) + 1e-3 / self._reach**2)
+        self._strength, self._axes = np.linalg.eigh(
+            information / self._scale[:, None] / self._scale
+        )
+        self._slope = self._axes.T @ (gradient / self._scale)
+
+    @property
+    def saddle(self) -> bool:
+        """Whether the likelihood curves upward in some direction."""
+        return bool((self._strength < -1e-2).any())
+
+    def gain(self, damping: float) -> float:
+        """The rise in the objective that the model promises."""
+        return float((self._slope**2 / (np.abs(self._strength) + damping)).sum() / 2)
+
+    def target(self, damping: float, escape: bool = False) -> Array:
+        """The next parameters. With `escape`, also move off a saddle that has no slope."""
+        slope = self._slope
+        if escape:
+            push = np.copysign(np.abs(slope) + 0.3 * np.sqrt(np.abs(self._strength)), slope)
+            slope = np.where(self._strength < -1e-2, push, slope)
+        while True:
+            step = self._axes @ (slope / (np.abs(self._strength) + damping)) / self._scale
+            excess = np.abs(step / self._reach).max(initial=0)
+            if excess < 2 or damping > 0.01:
+                break
+            damping *= 4
+        # A flat parameter that wants a long step must not hold the others back.
+        alone = np.abs(step) * self._scale < 1
+        step = np.where(alone, step.clip(-self._reach, self._reach), step)
+        step /= max(1.0, np.abs(step / self._reach).max(initial=0))
+        return np.where(self._logged, self._theta * np.exp(step * self._logged), self._theta + step)
+
+
+@dataclass(frozen=True)
+class Climb:
+    """The best point evaluated, the next step from it, and what that step should still gain."""
+
+    point: Point
+    theta: Array
+    remaining: float
+    steps: int
+
+
+def climb(
+    surface: Surface, point: Point, levels: Array, tolerance: float, noise: float, most: int = 80
+) -> Climb:
+    """Step until less than `tolerance` is left to gain, or `noise` hides any further rise."""
+    if not np.isfinite(point.loglik):
+        return Climb(point, point.theta, np.inf, 0)
+    damping, escapes, idle, highest, taken = _LEAST_DAMPING, 0, 0, point.loglik, 0
+    step = Step(surface, point)
+    while taken < most:
+        gain = step.gain(_LEAST_DAMPING)
+        flat = gain < tolerance
+        if flat and (not step.saddle or escapes == _MOST_ESCAPES):
+            return Climb(point, step.target(1e-4), gain, taken)
+        if idle >= 3 and not flat:
+            # On a ridge, noise in the slope promises gains that are not there.
+            return Climb(point, point.theta, step.gain(1e-3), taken)
+        escapes, taken = escapes + flat, taken + 1
+        trial = surface.at(step.target(damping, flat), point.surrogate, levels, point.steps)
+        onward = Step(surface, trial) if trial.loglik > highest - noise - 2 else None
+        # On rough integrands the slope is a surer guide than the value.
+        flatter = onward is not None and gain < 2 and onward.gain(_LEAST_DAMPING) < gain / 2
+        if onward is not None and (flatter or trial.loglik > highest - noise):
+            idle += not flatter and trial.loglik < highest + tolerance / 4
+            point, step, damping = trial, onward, max(damping / 10, _LEAST_DAMPING)
+            highest = trial.loglik if flatter else max(highest, trial.loglik)
+        else:
+            idle += step.gain(damping) < 10 * noise
+            damping = max(damping * 10, 0.01 if step.gain(0.01) < 0.8 * gain else 1.0)
+            escapes = _MOST_ESCAPES if flat else escapes
+    return Climb(point, point.theta, step.gain(_LEAST_DAMPING), taken)

@@ -1,0 +1,83 @@
+"""The objective of one structure, with its gradient and Hessian."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pmnlme.data.cells import Array
+from pmnlme.likelihood.louis import Louis
+from pmnlme.likelihood.quadrature import Derivatives, Integrals
+from pmnlme.likelihood.surrogate import Surrogate
+from pmnlme.model.compiled import Density
+from pmnlme.model.stencil import Scales
+from pmnlme.model.structure import Structure
+
+_WEAK = 0.05  # the share of an effect's variance that the data explain, below which it is weak
+
+
+@dataclass(frozen=True)
+class Point:
+    """The log-likelihood and its derivatives at `theta`, which `Structure.unpack` reads."""
+
+    theta: Array
+    loglik: float
+    gradient: Array
+    hessian: Array
+    centred: Array  # which random effects are well informed
+    surrogate: Surrogate
+    steps: Array
+    integrals: Integrals
+
+
+@dataclass(frozen=True)
+class Surface:
+    """The marginal log-likelihood as a function of the population parameters.
+
+    `shifts` are the random numbers of the lattice rules, common to every model of a search.
+    """
+
+    structure: Structure
+    density: Density
+    scales: Scales
+    shifts: Array
+
+    def place(self, theta: Array, near: Surrogate) -> tuple[Integrals, Surrogate]:
+        """Nodes for `theta`, put where the surrogate expects the conditional distributions."""
+        coef, chol = self.structure.unpack(theta)
+        moved = near.moved(self.structure.mean(coef), chol @ chol.T)
+        return Integrals(
+            self.density, self.shifts, moved.mean, chol, *moved.conditional(chol)
+        ), moved
+
+    def at(self, theta: Array, near: Surrogate, levels: Array, steps: Array) -> Point:
+        """Evaluate and differentiate."""
+        return self.differentiate(theta, *self.place(theta, near), levels, steps)
+
+    def differentiate(
+        self, theta: Array, integrals: Integrals, moved: Surrogate, levels: Array, steps: Array
+    ) -> Point:
+        """The same on nodes that are already placed."""
+        structure = self.structure
+        (count, size), random = moved.mean.shape, structure.random
+        informed = moved.informed
+        centred = np.diag(integrals.chol[random]) ** 2 * informed[random] > _WEAK
+        louis = Louis(structure, integrals.chol, centred)
+        local = size + len(structure.entries[0])
+        shapes = [(count, local), (count, local, local), (count, len(louis.moving))]
+        derivatives = Derivatives(louis, steps, *map(np.empty, shapes))
+        integrals.evaluate(np.arange(count), levels, derivatives)
+
+        score, second = derivatives.score, derivatives.hessian
+        surrogate = Surrogate(moved.mean, moved.omega, score[:, :size], -second[:, :size, :size])
+        by_coef, information = structure.contract(surrogate.slope, surrogate.weight)
+        cross = np.einsum("np,npa->pa", structure.design, second[:, structure.owner, size:])
+        hessian = np.block([[-information, cross], [cross.T, second[:, size:, size:].sum(axis=0)]])
+        gradient = np.concatenate([by_coef, score[:, size:].sum(axis=0)])
+
+        curvature = informed
+        curvature[louis.moving] = np.abs(derivatives.curvature).mean(axis=0)
+        loglik = float(integrals.loglik.sum())
+        if not np.isfinite(hessian).all():
+            loglik = -np.inf
+        steps = self.scales.steps(np.nan_to_num(curvature))
+        return Point(theta, loglik, gradient, hessian, centred, surrogate, steps, integrals)

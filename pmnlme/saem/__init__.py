@@ -1,0 +1,1 @@
+"""Stochastic approximation EM, for maximum likelihood and MAP alike."""

@@ -1,0 +1,116 @@
+"""The updates of the population parameters."""
+
+from typing import Protocol
+
+import numpy as np
+
+from pmnlme.data.cells import Array
+from pmnlme.model.stencil import Scales, differences
+from pmnlme.model.structure import Structure
+from pmnlme.saem.simulation import Chains
+
+
+class Prior(Protocol):
+    """The prior's share of the update, which is all that sets MAP apart from maximum likelihood."""
+
+    scatter: Array  # added to the sum of squares of the random effects
+    freedom: float  # added to their number
+    effects: Array  # the candidates' part of the mean: (run, subject, effect)
+
+    def update(self, residual: Array, precision: Array) -> bool:
+        """Refit `effects`, given what the current mean leaves over; say whether they are settled."""
+
+
+class LinearUpdate:
+    """Closed forms for the parameters with a random effect: least squares, then Omega."""
+
+    def __init__(self, structure: Structure) -> None:
+        random = structure.random
+        self.which = np.flatnonzero(np.isin(structure.owner, random))
+        self.owner = np.searchsorted(random, structure.owner[self.which])
+        self._design = structure.design[:, self.which]
+        self._gram = self._design.T @ self._design
+        self._pattern = structure.pattern[np.ix_(random, random)]
+
+    def coefficient_step(self, residual: Array, precision: Array) -> Array:
+        """The generalised least squares fit of `residual` (run, subject, effect)."""
+        owner = self.owner
+        score = (self._design.T @ residual @ precision)[:, np.arange(len(owner)), owner]
+        information = self._gram * precision[:, owner[:, None], owner]
+        return np.linalg.solve(information, score[..., None])[..., 0]
+
+    def omega(self, chains: Chains, mean: Array, prior: Prior | None, least: Array) -> Array:
+        """The covariance of the random effects, with no variance under `least`."""
+        first = chains.first
+        eta = first - mean
+        scatter = chains.second.sum(axis=1) - first.mT @ first + eta.mT @ eta
+        if prior is None:
+            omega = scatter * self._pattern / eta.shape[1]
+        else:
+            omega = (scatter * self._pattern + prior.scatter) / (eta.shape[1] + prior.freedom)
+        variance = np.einsum("rjj->rj", omega)
+        # The small inflation keeps a full matrix invertible when effects become collinear.
+        variance[:] = np.maximum(variance * (1 + 1e-4), least)
+        return omega
+
+
+class NewtonUpdate:
+    """Stochastic Newton steps on the complete-data likelihood, for parameters with no random effect.
+
+    These have no sufficient statistic. With gains that decrease as in the stochastic
+    approximation, this is a Robbins-Monro scheme whose fixed point zeroes the marginal score.
+    """
+
+    _FRACTIONS = (1.0, 0.25, 0.05)
+
+    def __init__(self, structure: Structure, scales: Scales, n_curve: int) -> None:
+        self.which = np.flatnonzero(~np.isin(structure.owner, structure.random))
+        self._params, self._owner = np.unique(structure.owner[self.which], return_inverse=True)
+        self._design, self._loading = structure.design[:, self.which], structure.loading[self.which]
+        self._width = scales.width[structure.owner[self.which]]
+        self._annealed = (structure.owner[self.which] >= n_curve) & (
+            self.which < structure.n_typical
+        )
+        self._scales, self._steps = scales, scales.steps()
+        self.error = self._width.copy()  # a rough standard error of each coefficient
+
+    def step(self, chains: Chains, gain: float, fall: float) -> Array:
+        """Move the chains and return the change in the coefficients (run, coefficient).
+
+        The residual's parameters drop by at most `fall`, which anneals them.
+        """
+        gradient, hessian = differences(
+            chains.density, chains.phi, chains.loglik, self._params, self._steps
+        )
+        design, owner, width = self._design, self._owner, self._width
+        score = (chains.narrow(gradient)[..., owner] * design).sum(axis=1) * width
+        local = chains.narrow(hessian)
+        information = -np.stack(
+            [design[:, p] @ (local[..., owner[p], owner] * design) for p in range(len(owner))],
+            axis=1,
+        )
+        curvature = np.zeros(len(self._steps))
+        curvature[self._params] = np.einsum("rnjj->j", local) / (len(local) * len(design))
+        self._steps = self._scales.steps(curvature)
+        strength, axes = np.linalg.eigh(information * width[:, None] * width)
+        inverse = axes / (np.abs(strength)[:, None] + 1) @ axes.mT
+        self.error = np.sqrt(np.einsum("rpp->rp", inverse)) * width
+        step = (inverse @ score[..., None])[..., 0]
+        step = np.where(self._annealed, step.clip(-fall, 1), step)
+        step *= gain * width / np.abs(step).max(axis=1, keepdims=True).clip(min=1)
+
+        taken = np.zeros_like(step)
+        pending = np.ones(len(step), dtype=bool)
+        for fraction in self._FRACTIONS:
+            trial = chains.phi + chains.widen(design @ (fraction * step[..., None] * self._loading))
+            loglik = chains.density(trial)
+            change = np.where(loglik == chains.loglik, 0, loglik - chains.loglik)
+            better = pending & (chains.narrow(change.sum(axis=0)) > -0.01)
+            columns = np.repeat(better, chains.count)
+            chains.phi = np.where(columns, trial, chains.phi)
+            chains.loglik = np.where(columns, loglik, chains.loglik)
+            taken[better] = fraction * step[better]
+            pending &= ~better
+            if not pending.any():
+                break
+        return taken
