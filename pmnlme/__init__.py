@@ -1,0 +1,8 @@
+from pmnlme.data.table import Data
+from pmnlme.model.dosing import Doses
+from pmnlme.model.model import Model
+from pmnlme.model.params import Param
+from pmnlme.model.template import Template, template
+from pmnlme.likelihood.fit import Fit, fit
+from pmnlme.selection.select import select
+from pmnlme.selection.stepwise import stepwise

@@ -1,0 +1,1 @@
+"""Tables, predictions, plots and storage."""

@@ -1,0 +1,1 @@
+"""The spike-and-slab path, the add/drop/swap search and scans."""

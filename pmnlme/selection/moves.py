@@ -1,0 +1,97 @@
+"""The neighbours of a model: other covariates, or other random effects."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+import numpy as np
+
+from pmnlme.model.structure import Blocks, canonical
+from pmnlme.selection.board import Board, Scored
+from pmnlme.selection.penalties import Choice
+from pmnlme.selection.screening import Screen
+
+_MOST = 5  # moves fitted exactly from one model
+_DOUBT = 3.0  # how far, in the criterion, a screened move may be misjudged
+
+
+def covariate_moves(
+    board: Board, parent: Scored, *, add: bool = True, drop: bool = True
+) -> list[Choice]:
+    """The few adds, drops and swaps that the screen expects most from.
+
+    From the best model its most promising add and drop are always fitted, as a check on the screen.
+    """
+    assert parent.maximum is not None
+    (support, blocks), penalty = parent.choice, board.penalty
+    screen = Screen(board.candidates, parent.maximum, support)
+    smaller = {pair: Choice(support - {pair}, blocks) for pair in sorted(support)}
+    saved = {pair: penalty.entry(choice, pair[0])[pair[1]] for pair, choice in smaller.items()}
+    drops = {smaller[pair]: screen.drop(pair) - saved[pair] for pair in smaller if drop}
+    adds: dict[Choice, float] = {}
+    swaps: dict[Choice, float] = {}
+    for param in board.candidates.pools if add else ():
+        chosen = [term for owner, term in support if owner == param]
+        # Near one effect for each subject, any support fits.
+        room = (parent.maximum.structure.owner == param).sum() < len(parent.maximum.levels) / 2
+        for pair, change in screen.entries(param, swaps=drop):
+            if not room and (pair is None or pair[0] != param):
+                continue
+            rest = parent.choice if pair is None else smaller[pair]
+            change = change + penalty.entry(rest, param) - (0 if pair is None else saved[pair])
+            change[chosen] = np.inf
+            top = np.argpartition(change, min(_MOST, len(change) - 1))[:_MOST]
+            for term in np.sort(top[np.isfinite(change[top])]):
+                choice = Choice(rest.support | {(param, int(term))}, blocks)
+                (adds if pair is None else swaps)[choice] = change[term]
+
+    expected = adds | drops | swaps
+    lead = min(expected.values(), default=0)
+    bar = min(board.best.value - parent.value, 0.7 * lead if lead < 0 else 0) + _DOUBT
+    ranked = sorted(expected, key=expected.__getitem__)
+    moves = [choice for choice in ranked if expected[choice] < bar and choice not in board.scored][
+        :_MOST
+    ]
+    if parent is board.best and lead > -_DOUBT:
+        moves += [min(kind, key=kind.__getitem__) for kind in (adds, drops) if kind]
+    return moves
+
+
+def random_effect_moves(
+    board: Board, parent: Scored, *, params: Sequence[int], add: bool = True, drop: bool = True
+) -> list[Choice]:
+    """Add, drop or swap one random effect, join two blocks, or free one effect from its block."""
+    support, blocks = parent.choice
+    present = [j for j in params if any(j in block for block in blocks)]
+    absent = [j for j in params if j not in present]
+
+    def without(param: int) -> list[Sequence[int]]:
+        return [[j for j in block if j != param] for block in blocks]
+
+    options: list[Sequence[Sequence[int]]] = []
+    if add:
+        options += [[*blocks, [j]] for j in absent]
+        options += [
+            _joined(blocks, block, [j]) for j in absent for block in blocks if block[0] in params
+        ]
+        searched = [block for block in blocks if set(block) <= set(params)]
+        options += [_joined(blocks, *two) for two in combinations(searched, 2)]
+    if drop:
+        options += [without(j) for j in present] + [[*without(j), [j]] for j in present]
+    if add and drop:
+        options += [[*without(j), [k]] for j in present for k in absent]
+    return [Choice(support, canonical(option)) for option in options]
+
+
+def _joined(blocks: Blocks, one: Sequence[int], other: Sequence[int]) -> list[Sequence[int]]:
+    return [*(block for block in blocks if block not in (one, other)), [*one, *other]]
+
+
+def every_structure(params: Sequence[int]) -> Iterator[Blocks]:
+    """Every subset of the parameters, in every partition into blocks."""
+    if not params:
+        yield ()
+        return
+    for blocks in every_structure(params[1:]):
+        yield blocks
+        yield canonical([*blocks, params[:1]])
+        yield from (canonical(_joined(blocks, block, params[:1])) for block in blocks)

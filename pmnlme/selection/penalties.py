@@ -1,0 +1,90 @@
+"""What a search charges for a model, on top of -2 loglik."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from pmnlme.data.cells import Array
+from pmnlme.likelihood.criteria import charges, informed_by_subjects, multiplicity
+from pmnlme.model.candidates import Candidates, Pair
+from pmnlme.model.inclusion import Inclusion
+from pmnlme.model.structure import Blocks, Structure
+
+
+class Choice(NamedTuple):
+    """One model of a search: the chosen candidates, and the blocks of random effects."""
+
+    support: frozenset[Pair]
+    blocks: Blocks
+
+
+class Penalty(Protocol):
+    """A criterion, less its -2 loglik."""
+
+    @property
+    def name(self) -> str:
+        """The criterion's name."""
+
+    def total(self, choice: Choice, structure: Structure) -> float:
+        """The charge for a model."""
+
+    def entry(self, choice: Choice, param: int) -> Array:
+        """What adding each term of one pool to a model would add to it."""
+
+
+@dataclass(frozen=True)
+class Counted:
+    """A criterion that charges each estimated quantity: see `pmnlme.likelihood.criteria`."""
+
+    name: str
+    candidates: Candidates
+
+    def _charges(self, by_subjects: Array) -> Array:
+        data = self.candidates.model.data
+        return charges(by_subjects, data.n_subjects, data.n_obs)[self.name]
+
+    def total(self, choice: Choice, structure: Structure) -> float:
+        """See `Penalty`."""
+        return float(self._charges(informed_by_subjects(structure)).sum())
+
+    def entry(self, choice: Choice, param: int) -> Array:
+        """See `Penalty`."""
+        random = any(param in block for block in choice.blocks)
+        return self._charges(np.array([random])) * self.candidates.pools[param].design.widths
+
+
+@dataclass(frozen=True)
+class Extended:
+    """``eBIC = -2 loglik + |S| log N + 2 log C(Q, |S|)`` (Chen and Chen 2008).
+
+    A factor counts its columns in the first charge, and once in the second. A candidate with a
+    stated prior probability pays twice its log odds against in place of the second. `elsewhere`
+    counts pairs that belong to the same search but not to these pools.
+    """
+
+    candidates: Candidates
+    inclusion: Mapping[int, Inclusion]
+    elsewhere: int = 0
+    name: str = "ebic"
+
+    def _multiplicity(self, support: frozenset[Pair], more: int = 0) -> float:
+        searched = self.elsewhere + sum(int(each.shared.sum()) for each in self.inclusion.values())
+        chosen = sum(np.isnan(self.inclusion[param].log_odds[term]) for param, term in support)
+        return multiplicity(searched, chosen + more)
+
+    def _own(self, param: int, terms: int | slice) -> Array:
+        widths = self.candidates.pools[param].design.widths[terms]
+        stated = np.nan_to_num(self.inclusion[param].log_odds[terms])
+        return widths * np.log(self.candidates.model.data.n_subjects) - 2 * stated
+
+    def total(self, choice: Choice, structure: Structure) -> float:
+        """See `Penalty`."""
+        own = sum(float(self._own(*pair)) for pair in sorted(choice.support))
+        return own + self._multiplicity(choice.support)
+
+    def entry(self, choice: Choice, param: int) -> Array:
+        """See `Penalty`."""
+        rise = self._multiplicity(choice.support, 1) - self._multiplicity(choice.support)
+        return self._own(param, slice(None)) + rise * self.inclusion[param].shared

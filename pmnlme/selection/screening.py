@@ -1,0 +1,87 @@
+"""Predict what adding, dropping or swapping a candidate would gain, without fitting it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pmnlme.data.cells import Array
+from pmnlme.likelihood.maximum import Maximum
+from pmnlme.model.candidates import Candidates, Pair, Pool, chunks
+
+
+class Screen:
+    """Score and Wald statistics from the surrogate of one fit, as changes in -2 loglik."""
+
+    def __init__(self, candidates: Candidates, maximum: Maximum, support: frozenset[Pair]) -> None:
+        self._candidates, self._structure = candidates, maximum.structure
+        self._near = near = maximum.point.surrogate
+        structure = maximum.structure
+        score, information = structure.contract(near.slope, near.weight)
+        scale = np.sqrt(np.abs(np.diag(information))) + 1e-150
+        strength, axes = np.linalg.eigh(information / scale[:, None] / scale)
+        axes /= scale[:, None]
+        self._covariance = axes / np.abs(strength).clip(min=1e-8) @ axes.T
+        self._shift = self._covariance @ score
+        coef = structure.unpack(maximum.point.theta)[0] + self._shift
+
+        # For each chosen term: its coefficients' positions, whitener and whitened values.
+        self._dropped: dict[Pair, tuple[Array, Array, Array]] = {}
+        for pair, effects in zip(sorted(support), candidates.effects(support), strict=True):
+            at = structure.positions(effects)
+            whiten = np.linalg.inv(np.linalg.cholesky(self._covariance[np.ix_(at, at)]))
+            self._dropped[pair] = at, whiten, whiten @ coef[at]
+
+    def drop(self, pair: Pair) -> float:
+        """The change from dropping a chosen term."""
+        return float(self._ratio((self._dropped[pair][2] ** 2).sum()))
+
+    def entries(self, param: int, swaps: bool) -> Iterator[tuple[Pair | None, Array]]:
+        """The change from adding each term of a pool: alone, and in place of each chosen term."""
+        pool, structure, weight = self._candidates.pools[param], self._structure, self._near.weight
+        weighted = weight[:, param, structure.owner] * structure.design
+        products = pool.times(np.column_stack([self._near.slope[:, param], weighted]))
+        cross = products[:, 1:]
+        score, explained = products[:, 0] - cross @ self._shift, cross @ self._covariance
+        groups = []
+        for width, terms in pool.by_width.items():
+            at = pool.design.bounds[terms, None] + np.arange(width)
+            own = _gram(pool, at, weight[:, param, param])
+            left = own - np.einsum("twp,tvp->twv", explained[at], cross[at])
+            groups.append((terms, at, left, 1e-4 * np.abs(np.einsum("tww->t", own)) + 1e-300))
+        for pair in [None, *(self._dropped if swaps else ())]:
+            lost, freed, moved = 0.0, explained[:, :0], score
+            if pair is not None:
+                positions, whiten, values = self._dropped[pair]
+                freed = explained[:, positions] @ whiten.T
+                lost, moved = values @ values, score + freed @ values
+            gain = np.empty(len(pool))
+            for terms, at, left, floor in groups:
+                information = left + np.einsum("twk,tvk->twv", freed[at], freed[at])
+                gain[terms] = _quadratic(information, moved[at], floor)
+            yield pair, self._ratio(lost - gain)
+
+    def _ratio(self, statistic: Array) -> Array:
+        """Allow for the variance that is estimated anew, as in a linear model."""
+        count = len(self._near.slope)
+        return count * np.log(np.maximum(1 + statistic / count, 0.2)) + 1e-3 * statistic
+
+
+def _gram(pool: Pool, at: Array, weight: Array) -> Array:
+    """The weighted Gram matrix of each row of column numbers."""
+    size = np.abs(weight).max() + 1e-300
+    scaled = (weight / size).astype(np.float32)
+    blocks = []
+    for part in chunks(len(at), at.shape[1] * len(weight)):
+        columns = pool.matrix[at[part]]
+        blocks.append(np.einsum("twn,tvn->twv", columns * scaled, columns))
+    return np.concatenate(blocks).astype(float) * size
+
+
+def _quadratic(information: Array, score: Array, floor: Array) -> Array:
+    """``score' information^-1 score`` for each term, where the information may be indefinite."""
+    if score.shape[1] == 1:
+        return score[:, 0] ** 2 / np.maximum(np.abs(information[:, 0, 0]), floor)
+    strength, axes = np.linalg.eigh(information)
+    return ((score[:, None] @ axes)[:, 0] ** 2 / np.maximum(np.abs(strength), floor[:, None])).sum(
+        axis=1
+    )

@@ -1,0 +1,149 @@
+"""Choose covariates and random effects together (Delattre and Poursat 2020)."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from functools import partial
+from itertools import combinations, islice
+
+import numpy as np
+
+from pmnlme.data.cells import listing
+from pmnlme.likelihood.criteria import CRITERIA
+from pmnlme.likelihood.fit import iterates_of
+from pmnlme.likelihood.maximum import ROUGH, maximize
+from pmnlme.model.candidates import Candidates, Pair
+from pmnlme.model.model import Model
+from pmnlme.model.running import Seed, running
+from pmnlme.model.structure import Blocks, canonical
+from pmnlme.selection.board import Board
+from pmnlme.selection.moves import covariate_moves, every_structure, random_effect_moves
+from pmnlme.selection.penalties import Choice, Counted
+from pmnlme.selection.result import Selection, conclude
+from pmnlme.selection.search import Moves, descend
+
+MOST_EXHAUSTIVE = 4096
+_DIRECTIONS = ("both", "forward", "backward", "exhaustive")
+
+
+def stepwise(
+    model: Model,
+    *,
+    criterion: str = "bic_hybrid",
+    random_effects: bool | Sequence[str] = True,
+    direction: str = "both",
+    start: str | Mapping[str, Iterable[str]] | None = None,
+    executor: Executor | None = None,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+) -> Selection:
+    """Choose the covariates, the random effects and their correlations, among a few dozen.
+
+    The search alternates until nothing changes: random effects with the covariates held, then
+    covariates with the random effects held. A factor enters or leaves whole.
+
+    Parameters
+    ----------
+    model
+        A `Model`. Its random effects and covariance are where the search starts.
+    criterion
+        ``"bic_hybrid"``, ``"bic"``, ``"bic_ntot"`` or ``"aic"``.
+    random_effects
+        Whether to search the random effects too, or the names of the parameters to search.
+    direction
+        For the covariates: ``"both"``, ``"forward"`` or ``"backward"``. ``"exhaustive"`` fits
+        every model, and refuses more than 4,096.
+    start
+        The candidates that are in at first: ``"empty"``, ``"full"``, or a mapping like
+        `candidates`. By default full for a backward search and otherwise empty.
+    executor
+        Fits the models of each step in parallel, with the same result.
+    random_seed, progressbar
+        As for `fit`.
+    """
+    if criterion not in CRITERIA:
+        raise ValueError(f"criterion must be one of {listing(CRITERIA)}, not {criterion!r}.")
+    if direction not in _DIRECTIONS:
+        raise ValueError(f"direction must be one of {listing(_DIRECTIONS)}, not {direction!r}.")
+    params = _searched(model, random_effects)
+    if not params and not model.candidate_designs:
+        raise ValueError("There is nothing to search: give candidates or random_effects=True.")
+    with running(progressbar) as progress:
+        candidates = Candidates.prepare(model, min_carriers=1)
+        board = Board(candidates, Counted(criterion, candidates), progress, executor)
+        start = ("full" if direction == "backward" else "empty") if start is None else start
+        first = Choice(_support(candidates, start), model.blocks)
+        structures = _structures(candidates, params) if direction == "exhaustive" else []
+        structure = board.structure(first)
+        if not structure.full_rank:
+            raise ValueError("The starting covariates are collinear or too many; start with fewer.")
+        base, trace = maximize(
+            model, structure, np.random.default_rng(random_seed), progress, ROUGH
+        )
+        board.begin(first, base, "start")
+
+        kinds: dict[str, Moves] = {}
+        if params:
+            kinds["random effects"] = partial(random_effect_moves, params=params)
+        if candidates.pools:
+            allowed = {"add": direction != "backward", "drop": direction != "forward"}
+            kinds["covariates"] = partial(covariate_moves, **allowed)
+        if structures:
+            _exhaust(board, structures)
+        else:
+            descend(board, kinds)
+        return conclude(board, iterates_of(base, trace), trace.burn_in)
+
+
+def _searched(model: Model, given: bool | Sequence[str]) -> list[int]:
+    """The parameters whose random effect is in question; never a known constant."""
+    params = model.template.params
+    if isinstance(given, bool | np.bool_):
+        return [
+            j for j, each in enumerate(params.values()) if given and (each.estimate or each.random)
+        ]
+    names = [given] if isinstance(given, str) else given
+    if wrong := [name for name in names if name not in params]:
+        raise ValueError(f"random_effects names {listing(wrong)}; there are {listing(params)}.")
+    return [j for j, name in enumerate(params) if name in names]
+
+
+def _pairs(candidates: Candidates) -> list[Pair]:
+    return [(param, term) for param, pool in candidates.pools.items() for term in range(len(pool))]
+
+
+def _support(candidates: Candidates, start: str | Mapping[str, Iterable[str]]) -> frozenset[Pair]:
+    if not isinstance(start, Mapping):
+        if start not in ("empty", "full"):
+            raise ValueError(f"start must be 'empty', 'full' or a mapping, not {start!r}.")
+        return frozenset(_pairs(candidates) if start == "full" else ())
+    known = {candidates.name(pair): pair for pair in _pairs(candidates)}
+    wanted = [(name, term) for name, terms in start.items() for term in terms]
+    if wrong := [pair for pair in wanted if pair not in known]:
+        raise ValueError(f"start holds {listing(wrong)}, which are not candidates in the search.")
+    return frozenset(known[pair] for pair in wanted)
+
+
+def _structures(candidates: Candidates, params: Sequence[int]) -> list[Blocks]:
+    """Every set of random effects, or an error if the models would be too many."""
+    room = MOST_EXHAUSTIVE >> candidates.count
+    kept = [[j for j in block if j not in params] for block in candidates.model.blocks]
+    found = [canonical([*kept, *blocks]) for blocks in islice(every_structure(params), room + 1)]
+    if len(found) > room:
+        raise ValueError(
+            f"An exhaustive search of {candidates.count} candidate effects and {len(params)} random "
+            f"effects is past the limit of {MOST_EXHAUSTIVE:,} models. Use direction='both'."
+        )
+    return found
+
+
+def _exhaust(board: Board, structures: Sequence[Blocks]) -> None:
+    """Fit every model: the structures for each support, from that support's first fit."""
+    pairs, first = _pairs(board.candidates), board.best
+    for size in range(len(pairs) + 1):
+        anchors = [
+            Choice(frozenset(each), first.choice.blocks) for each in combinations(pairs, size)
+        ]
+        board.score(anchors, first, "exhaustive")
+        for anchor in anchors:
+            parent = board.scored[anchor] if board.scored[anchor].maximum else first
+            board.score([Choice(anchor.support, each) for each in structures], parent, "exhaustive")
