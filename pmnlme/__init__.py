@@ -6,3 +6,5 @@ from pmnlme.model.template import Template, template
 from pmnlme.likelihood.fit import Fit, fit
 from pmnlme.selection.select import select
 from pmnlme.selection.stepwise import stepwise
+from pmnlme.bayes.verbs import sample, to_pymc
+from pmnlme.model.observation import Observation

@@ -51,6 +51,12 @@ class Maximum:
         """Whether the maximum was reached, to within the numerical error."""
         return bool(np.isfinite(self.loglik) and self.remaining < np.fmax(0.05, 2 * self.error))
 
+    @property
+    def between_variance(self) -> Array:
+        """Each parameter's variance between subjects, or if that is near zero one that the data would just feel."""
+        near, width = self.point.surrogate, self.surface.scales.width
+        return np.maximum(np.diag(near.omega), np.minimum(0.05 / near.informed, width**2))
+
     def polish(self, tolerance: float = FINE) -> "Maximum":
         """The same maximum to a tighter tolerance, on nodes fine enough for standard errors."""
         levels = self.levels.clip(min=1)
@@ -72,7 +78,7 @@ class Maximum:
         for rounds in (3, 0):
             theta = near.warm_start(structure, surface.scales.width, rounds)
             point = surface.at(theta, near, levels, self.point.steps)
-            if np.isfinite(point.loglik):
+            if np.isfinite(point.objective):
                 break
         return _finish(surface, point, levels, ROUGH, 0, bar)
 
@@ -93,13 +99,13 @@ def _finish(
     for _ in range(4):
         top = climb(surface, point, levels, close, noise)
         point, theta, steps, remaining = top.point, top.theta, steps + top.steps, top.remaining
-        if not point.loglik > bar - 5:
+        if not np.isfinite(point.objective) or point.integrals.loglik.sum() < bar - 5:
             return Maximum(
                 surface, point, point.theta, levels, point.integrals, np.nan, remaining, steps
             )
         integrals = surface.place(theta, point.surrogate)[0]
         integrals.evaluate(np.arange(count), levels)
-        achieved = integrals.loglik.sum() - point.loglik
+        achieved = integrals.loglik.sum() + surface.log_prior(theta) - point.objective
         if not achieved > -1:
             theta, integrals = point.theta, point.integrals
         elif remaining < close:
@@ -144,7 +150,7 @@ def maximize(
     )
 
     progress.show("Finishing on quadrature nodes")
-    surface = Surface(structure, density, scales, rng.random(structure.offset.shape))
+    surface = Surface(structure, density, scales, rng.random(structure.offset.shape), model.checked_priors)
     levels, tops = np.zeros(count, dtype=int), []
     for run in range(len(starts)):
         omega = np.zeros(structure.pattern.shape)
@@ -156,9 +162,9 @@ def maximize(
         point = surface.at(structure.pack(state.coef[run], omega), near, levels, scales.steps())
         tops.append(climb(surface, point, levels, 0.5, noise=0.3, most=25))
     # Ties go to the user's own start.
-    run = int(np.argmax([top.point.loglik - 0.3 * order for order, top in enumerate(tops)]))
+    run = int(np.argmax([top.point.objective - 0.3 * order for order, top in enumerate(tops)]))
     top = tops[run]
-    if not np.isfinite(top.point.loglik):
+    if not np.isfinite(top.point.objective):
         raise ValueError(
             "The likelihood is zero or undefined wherever the fit went. Check the starts, and "
             "that each parameter's transform keeps the curve defined."

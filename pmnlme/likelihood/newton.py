@@ -34,6 +34,25 @@ class Step:
             information / self._scale[:, None] / self._scale
         )
         self._slope = self._axes.T @ (gradient / self._scale)
+        self._bounds = point.bounds
+        self._to_theta = (stretch / self._scale)[:, None] * self._axes
+
+    def _solve(self, slope: Array, damping: float) -> Array:
+        """The best step along the eigenvectors that stays within the priors' supports."""
+        root = np.sqrt(np.abs(self._strength) + damping)
+        free = slope / root
+        if self._bounds is not None:
+            normals = self._bounds.normals @ self._to_theta / root
+            length = np.linalg.norm(normals, axis=1) + 1e-300
+            excess = (normals @ free - self._bounds.slack) / length
+            if (excess > 0).any():
+                from scipy.optimize import nnls
+
+                # The nearest feasible point, through its dual.
+                normals /= length[:, None]
+                gram = np.linalg.cholesky(normals @ normals.T + 1e-10 * np.eye(len(normals)))
+                free = free - nnls(gram.T, np.linalg.solve(gram, excess))[0] @ normals
+        return free / root
 
     @property
     def saddle(self) -> bool:
@@ -42,7 +61,7 @@ class Step:
 
     def gain(self, damping: float) -> float:
         """The rise in the objective that the model promises."""
-        return float((self._slope**2 / (np.abs(self._strength) + damping)).sum() / 2)
+        return float(self._solve(self._slope, damping) ** 2 @ (np.abs(self._strength) + damping) / 2)
 
     def target(self, damping: float, escape: bool = False) -> Array:
         """The next parameters. With `escape`, also move off a saddle that has no slope."""
@@ -51,7 +70,7 @@ class Step:
             push = np.copysign(np.abs(slope) + 0.3 * np.sqrt(np.abs(self._strength)), slope)
             slope = np.where(self._strength < -1e-2, push, slope)
         while True:
-            step = self._axes @ (slope / (np.abs(self._strength) + damping)) / self._scale
+            step = self._axes @ self._solve(slope, damping) / self._scale
             excess = np.abs(step / self._reach).max(initial=0)
             if excess < 2 or damping > 0.01:
                 break
@@ -77,9 +96,9 @@ def climb(
     surface: Surface, point: Point, levels: Array, tolerance: float, noise: float, most: int = 80
 ) -> Climb:
     """Step until less than `tolerance` is left to gain, or `noise` hides any further rise."""
-    if not np.isfinite(point.loglik):
+    if not np.isfinite(point.objective):
         return Climb(point, point.theta, np.inf, 0)
-    damping, escapes, idle, highest, taken = _LEAST_DAMPING, 0, 0, point.loglik, 0
+    damping, escapes, idle, highest, taken = _LEAST_DAMPING, 0, 0, point.objective, 0
     step = Step(surface, point)
     while taken < most:
         gain = step.gain(_LEAST_DAMPING)
@@ -91,13 +110,13 @@ def climb(
             return Climb(point, point.theta, step.gain(1e-3), taken)
         escapes, taken = escapes + flat, taken + 1
         trial = surface.at(step.target(damping, flat), point.surrogate, levels, point.steps)
-        onward = Step(surface, trial) if trial.loglik > highest - noise - 2 else None
+        onward = Step(surface, trial) if trial.objective > highest - noise - 2 else None
         # On rough integrands the slope is a surer guide than the value.
         flatter = onward is not None and gain < 2 and onward.gain(_LEAST_DAMPING) < gain / 2
-        if onward is not None and (flatter or trial.loglik > highest - noise):
-            idle += not flatter and trial.loglik < highest + tolerance / 4
+        if onward is not None and (flatter or trial.objective > highest - noise):
+            idle += not flatter and trial.objective < highest + tolerance / 4
             point, step, damping = trial, onward, max(damping / 10, _LEAST_DAMPING)
-            highest = trial.loglik if flatter else max(highest, trial.loglik)
+            highest = trial.objective if flatter else max(highest, trial.objective)
         else:
             idle += step.gain(damping) < 10 * noise
             damping = max(damping * 10, 0.01 if step.gain(0.01) < 0.8 * gain else 1.0)

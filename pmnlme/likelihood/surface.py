@@ -1,10 +1,13 @@
 """The objective of one structure, with its gradient and Hessian."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from pmnlme.data.cells import Array
+from pmnlme.likelihood.log_prior import Bounds, LogPrior
+from pmnlme.model.priors import Priors
 from pmnlme.likelihood.louis import Louis
 from pmnlme.likelihood.quadrature import Derivatives, Integrals
 from pmnlme.likelihood.surrogate import Surrogate
@@ -17,10 +20,11 @@ _WEAK = 0.05  # the share of an effect's variance that the data explain, below w
 
 @dataclass(frozen=True)
 class Point:
-    """The log-likelihood and its derivatives at `theta`, which `Structure.unpack` reads."""
+    """The objective and its derivatives at `theta`, which `Structure.unpack` reads."""
 
     theta: Array
-    loglik: float
+    objective: float
+    bounds: Bounds | None
     gradient: Array
     hessian: Array
     centred: Array  # which random effects are well informed
@@ -31,7 +35,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Surface:
-    """The marginal log-likelihood as a function of the population parameters.
+    """The marginal log-likelihood plus the user's priors, as a function of the parameters.
 
     `shifts` are the random numbers of the lattice rules, common to every model of a search.
     """
@@ -40,6 +44,12 @@ class Surface:
     density: Density
     scales: Scales
     shifts: Array
+    priors: Priors
+
+    @cached_property
+    def log_prior(self) -> LogPrior:
+        """The priors' part of the objective."""
+        return LogPrior(self.priors, self.structure, self.scales.width)
 
     def place(self, theta: Array, near: Surrogate) -> tuple[Integrals, Surrogate]:
         """Nodes for `theta`, put where the surrogate expects the conditional distributions."""
@@ -76,8 +86,12 @@ class Surface:
 
         curvature = informed
         curvature[louis.moving] = np.abs(derivatives.curvature).mean(axis=0)
-        loglik = float(integrals.loglik.sum())
+        objective, bounds = float(integrals.loglik.sum()) + self.log_prior(theta), None
+        if self.log_prior.active:
+            lengths = steps[np.concatenate([structure.owner, structure.entries[0]])] / 100
+            slope, bend, bounds = self.log_prior.expand(theta, lengths)
+            gradient, hessian = gradient + slope, hessian + bend
         if not np.isfinite(hessian).all():
-            loglik = -np.inf
+            objective = -np.inf
         steps = self.scales.steps(np.nan_to_num(curvature))
-        return Point(theta, loglik, gradient, hessian, centred, surrogate, steps, integrals)
+        return Point(theta, objective, bounds, gradient, hessian, centred, surrogate, steps, integrals)

@@ -38,10 +38,8 @@ def assess(model: Model, maximum: Maximum) -> Uncertainty:
     covariance = (axes[:, sound] / strength[sound]) @ axes[:, sound].T / scale[:, None] / scale
     flat = np.hstack([flat / np.linalg.norm(flat, axis=0), axes[:, ~sound]])
 
-    nudge = np.diag(np.minimum(1e-5 / scale, 1e-5 * np.abs(theta) + 1e-9 / scale))
-    nudge = np.maximum(nudge, np.diag(1e-11 * np.abs(theta)))
-    jacobian = structure.working_values(theta + nudge) - structure.working_values(theta - nudge)
-    jacobian = jacobian.T / (2 * np.diag(nudge))
+    steps = np.minimum(1e-5 / scale, 1e-5 * np.abs(theta) + 1e-9 / scale)
+    jacobian = structure.jacobian(theta, np.maximum(steps, 1e-11 * np.abs(theta)))
     se = np.sqrt(np.einsum("ap,pq,aq->a", jacobian, covariance, jacobian))
     along = np.linalg.norm(jacobian / scale @ flat, axis=1)
     unknown = along > 0.02 * np.linalg.norm(jacobian / scale, axis=1)
@@ -78,7 +76,8 @@ def _curve_null_space(model: Model, maximum: Maximum) -> Array:
     local = np.zeros(maximum.point.surrogate.weight.shape)
     local[:, :size, :size] = np.add.reduceat(slope[:, :, None] * slope[:, None], model.rows.starts)
     gram = structure.contract(local[:, 0], local)[1]
-    moving = np.flatnonzero(np.diag(gram) > 0)
+    # A prior pins down what the curve cannot.
+    moving = np.setdiff1d(np.flatnonzero(np.diag(gram) > 0), maximum.surface.log_prior.at)
     norm = np.sqrt(np.diag(gram))[moving]
     strength, axes = np.linalg.eigh(gram[np.ix_(moving, moving)] / norm[:, None] / norm)
     directions = np.zeros((structure.size, (strength < 1e-10).sum()))

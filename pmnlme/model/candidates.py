@@ -67,13 +67,22 @@ class Pool:
     def times(self, vectors: Array) -> Array:
         """Every column's product with `vectors` (subject, k), whatever their units."""
         size = np.abs(vectors).max(axis=0) + 1e-300
-        return self.matrix @ (vectors / size).astype(np.float32) * size
+        return self.matrix @ (vectors / size).astype(self.matrix.dtype) * size
+
+    def gram(self, at: Array, weight: Array) -> Array:
+        """The weighted Gram matrix of each row of column numbers."""
+        size = np.abs(weight).max() + 1e-300
+        scaled, blocks = (weight / size).astype(self.matrix.dtype), []
+        for part in chunks(len(at), at.shape[1] * len(weight)):
+            columns = self.matrix[at[part]]
+            blocks.append(np.einsum("twn,tvn->twv", columns * scaled, columns))
+        return np.concatenate(blocks).astype(float) * size
 
     @cached_property
-    def by_width(self) -> Mapping[int, Array]:
-        """The terms, grouped by their number of columns."""
-        widths = self.design.widths
-        return {int(width): np.flatnonzero(widths == width) for width in np.unique(widths)}
+    def by_width(self) -> list[tuple[Array, Array]]:
+        """For each number of columns: the terms that have it, and their columns (term, width)."""
+        groups = [np.flatnonzero(self.design.widths == width) for width in np.unique(self.design.widths)]
+        return [(terms, self.design.columns(terms).reshape(len(terms), -1)) for terms in groups]
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +127,7 @@ class Candidates:
     def inclusion(self, given: Any = None) -> dict[int, Inclusion]:
         """The inclusion prior of each pool."""
         names, designs = list(self.model.params), self.model.candidate_designs
+        given = self.model.checked_priors.inclusion if given is None else given
         check_params("The inclusion prior", given, designs)
         return {
             param: Inclusion.read(
@@ -174,7 +184,7 @@ def _common(design: Design, least: int, reasons: dict[str, str]) -> Design:
 
 def _distinct(pool: Pool, reasons: dict[str, str]) -> Pool:
     """One of each set of columns that are equal up to sign, origin and unit: the first by name."""
-    single = pool.by_width.get(1, np.zeros(0, dtype=int))
+    single = np.flatnonzero(pool.design.widths == 1)
     rows, subjects = pool.design.bounds[single], pool.matrix.shape[1]
     probe = np.random.default_rng(0).standard_normal((subjects, 3)) / np.sqrt(subjects)
     keys = np.vstack(
@@ -195,3 +205,8 @@ def _distinct(pool: Pool, reasons: dict[str, str]) -> Pool:
         reasons |= zip(terms[single[at]], "duplicate of " + terms[single[twin[at]]], strict=True)
         dropped[single[at]] = True
     return pool.take(np.flatnonzero(~dropped))
+
+
+def describe_support(names: Mapping[str, list[str]]) -> str:
+    """Such as ``"V: Wt; CL: Age, Sex"``."""
+    return "; ".join(f"{name}: {', '.join(terms)}" for name, terms in names.items() if terms) or "none"

@@ -43,7 +43,7 @@ def trace_curve(
 ) -> TensorVariable:
     """The curve, with a row for each observation and a column for each set of parameters."""
     schedule = rows.schedule
-    like = next(iter(natural.values()))
+    like = pt.second(inputs["time"][:, None], next(iter(natural.values())))
     doses = Doses(dict(inputs), like, schedule.compartments)
     arguments: dict[str, Any] = {name: natural[name] for name in template.params}
     arguments |= {name: np.float64(value) for name, value in template.constants.items()}

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import logit
+from scipy.special import expit, gammaln, logit
 
 from pmnlme.data.cells import Array, listing
 
@@ -78,7 +79,26 @@ class Inclusion:
             raise ValueError(f"The inclusion prior's a and b must be positive, not {a} and {b}.")
         return cls(float(a), float(b), logit(probability))
 
-    @property
+    @cached_property
     def shared(self) -> Array:
         """Which candidates share the unknown rate."""
         return np.isnan(self.log_odds)
+
+    def logp(self, included: Any, log_gamma: Any = gammaln) -> Any:
+        """The log-probability of a 0/1 vector, with the rate integrated out; NumPy or PyTensor."""
+        total, stated = float(self.shared.sum()), np.nan_to_num(self.log_odds)
+        count = (included * self.shared.astype(float)).sum()
+        constant = gammaln(self.a + self.b) - gammaln([self.a, self.b, self.a + self.b + total]).sum()
+        constant -= np.logaddexp(0, self.log_odds[~self.shared]).sum()
+        own = (included * stated).sum() if stated.any() else 0
+        return log_gamma(count + self.a) + log_gamma(total - count + self.b) + own + constant
+
+    def entry_log_odds(self, others: Any) -> Array:
+        """Each candidate's prior log odds, when `others` of those that share the rate are in."""
+        out = np.maximum(self.shared.sum() - others - 1, 0)
+        return np.where(self.shared, np.log((self.a + others) / (self.b + out)), self.log_odds)
+
+    def random(self, rng: np.random.Generator, size: tuple[int, ...]) -> Array:
+        """Draws of the 0/1 vector."""
+        rate = rng.beta(self.a, self.b, (*size[:-1], 1))
+        return (rng.random(size) < np.where(self.shared, rate, expit(self.log_odds))).astype(np.int64)

@@ -17,6 +17,8 @@ from pmnlme.data.rows import Rows
 from pmnlme.data.table import Data
 from pmnlme.model.compiled import Density, Evaluator
 from pmnlme.model.graph import Graphs
+from pmnlme.model.inclusion import Inclusion, check_params, for_param, variances
+from pmnlme.model.priors import Priors
 from pmnlme.model.params import Param
 from pmnlme.model.residual import Gaussian, Residual
 from pmnlme.model.starts import Pooled, check_start, find_starts
@@ -47,6 +49,10 @@ class Model:
         ``"additive"``, ``"proportional"``, ``"combined"``, ``"lognormal"``, or an `Observation`.
     covariance
         ``"diagonal"``, ``"full"``, or a list of blocks of correlated parameters.
+    priors
+        PyMC ``.dist()`` priors keyed like the rows of `summary`, such as ``"sigma_add"``,
+        ``"omega[V]"`` or ``"beta[V, Wt]"``. ``"omega"`` covers every omega, ``"corr"`` is the eta
+        of an LKJ prior, and ``"inclusion"`` and ``"slab"`` are as `prior` and `slab` of `select`.
     """
 
     template: Template
@@ -56,6 +62,7 @@ class Model:
     candidates: Mapping[str, Iterable[str]] | None = None
     residual: str | Residual = "additive"
     covariance: str | Sequence[Sequence[str]] = "diagonal"
+    priors: Mapping[str, Any] | None = None
 
     observation: Residual = field(init=False)
     params: Mapping[str, Param] = field(init=False)  # the curve's, then the residual's
@@ -63,6 +70,7 @@ class Model:
     designs: Mapping[str, Design] = field(init=False)  # the always-in terms, held ones included
     held: Mapping[str, Mapping[str, float]] = field(init=False)
     candidate_designs: Mapping[str, Design] = field(init=False)
+    checked_priors: Priors = field(init=False)
     rows: Rows = field(init=False)
     graphs: Graphs = field(init=False)
     starts: Array = field(init=False)
@@ -79,6 +87,7 @@ class Model:
         self._set(blocks=self._read_blocks())
         self._read_covariates()
         self._read_candidates()
+        self._read_priors()
         self._set(rows=self.rows_for(self.data))
         self._set(graphs=Graphs(self.template, residual, self.rows))
         starts = find_starts(self.template, Pooled(self.graphs, residual, self.rows), self.rows)
@@ -130,6 +139,16 @@ class Model:
         same = rows.schedule is self.rows.schedule
         graphs = self.graphs if same else Graphs(self.template, self.observation, rows)
         return Evaluator(graphs.curve, rows, compiled=False)
+
+    def draw(self, rows: Rows, phi: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        """The curve and simulated responses (set, row), for working values (set, subject, param)."""
+        curve = self.curve(rows)(phi.T).T
+        values = {
+            name: param.natural(phi[:, :1, j])
+            for j, (name, param) in enumerate(self.params.items())
+            if name in self.observation.params
+        }
+        return curve, self.observation.random(curve, values, rng)
 
     def structure(
         self,
@@ -235,6 +254,20 @@ class Model:
             if len(terms):
                 designs[name] = shared[0] if shared else Design.build(self.data.covariates, terms)
         self._set(candidates={k: v.terms for k, v in designs.items()}, candidate_designs=designs)
+
+    def _read_priors(self) -> None:
+        if self.priors is not None and not isinstance(self.priors, Mapping):
+            raise ValueError("priors must be a mapping, such as {'omega[V]': pm.HalfNormal.dist(1)}.")
+        self._set(priors=dict(self.priors or {}))
+        priors = Priors.read(self.priors or {}, self.params, self.structure().labels)
+        self._set(checked_priors=priors)
+        for what, setting in (("inclusion", priors.inclusion), ("slab", priors.slab)):
+            check_params(f"priors[{what!r}]", setting, self.candidate_designs)
+        for name, design in self.candidate_designs.items():
+            if (given := for_param(priors.inclusion, name)) is not None:
+                Inclusion.read(given, design.terms, design.terms)
+            if (given := for_param(priors.slab, name)) is not None:
+                variances("slab", given)
 
 
 def _rebuild(payload: bytes) -> Model:

@@ -17,12 +17,17 @@ def _same(x: Any) -> Any:
     return x
 
 
-# name: (to the natural scale in PyTensor, the same in NumPy, to the working scale)
-_TRANSFORMS: dict[str, tuple[Any, Any, Any]] = {
-    "identity": (_same, _same, _same),
-    "log": (pt.exp, np.exp, np.log),
-    "logit": (pt.sigmoid, special.expit, special.logit),
-    "probit": (lambda x: pt.erfc(-x / np.sqrt(2)) / 2, special.ndtr, special.ndtri),
+# name: (to the natural scale, to the working scale), in NumPy and then in PyTensor
+_TRANSFORMS: dict[str, tuple[Any, Any, Any, Any]] = {
+    "identity": (_same, _same, _same, _same),
+    "log": (np.exp, np.log, pt.exp, pt.log),
+    "logit": (special.expit, special.logit, pt.sigmoid, lambda p: pt.log(p / (1 - p))),
+    "probit": (
+        special.ndtr,
+        special.ndtri,
+        lambda x: pt.erfc(-x / np.sqrt(2)) / 2,
+        lambda p: -np.sqrt(2) * pt.erfcinv(2 * p),
+    ),
 }
 
 
@@ -82,22 +87,26 @@ class Param:
         low, high = self.natural(np.array([-np.inf, np.inf]))
         return float(low), float(high)
 
-    def symbolic(self, working: TensorVariable) -> TensorVariable:
-        """The natural value, in PyTensor."""
-        return self._stretch(_TRANSFORMS[self.transform][0](working))
-
     def natural(self, working: ArrayLike) -> Array:
         """The natural value."""
         with np.errstate(over="ignore"):
-            return np.asarray(self._stretch(_TRANSFORMS[self.transform][1](working)))
+            return np.asarray(self._stretch(_TRANSFORMS[self.transform][0](working)))
 
     def working(self, natural: Any) -> Array:
         """The working value; not finite outside the parameter's range."""
-        low, high = self.bounds or (0.0, 1.0)
         with np.errstate(all="ignore"):
-            return np.asarray(_TRANSFORMS[self.transform][2]((natural - low) / (high - low)))
+            return np.asarray(_TRANSFORMS[self.transform][1](self._shrink(natural)))
+
+    def symbolic(self, working: TensorVariable) -> TensorVariable:
+        """The natural value, in PyTensor."""
+        return self._stretch(_TRANSFORMS[self.transform][2](working))
+
+    def symbolic_working(self, natural: TensorVariable) -> TensorVariable:
+        """The working value, in PyTensor."""
+        return _TRANSFORMS[self.transform][3](self._shrink(natural))
 
     def _stretch(self, value: Any) -> Any:
-        if self.bounds is None:
-            return value
-        return np.float64(self.bounds[0]) + np.float64(self.bounds[1] - self.bounds[0]) * value
+        return value if self.bounds is None else np.float64(self.bounds[0]) + np.ptp(self.bounds) * value
+
+    def _shrink(self, value: Any) -> Any:
+        return value if self.bounds is None else (value - np.float64(self.bounds[0])) / np.ptp(self.bounds)

@@ -4,6 +4,7 @@ Differences need no second compiled graph, and work alike for closed forms, ODEs
 observation model.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,8 +16,7 @@ from pmnlme.model.model import Model
 from pmnlme.model.starts import sample_subjects
 
 
-def differences(
-    density: Density, phi: Array, value: Array, which: Array, steps: Array
+def differences(density: Callable[[Array], Array], phi: Array, value: Array, which: Array, steps: Array
 ) -> tuple[Array, Array]:
     """The gradient (p, subject, column) and Hessian (p, p, ...) in the parameters `which`.
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
 from pmnlme.data.cells import Array
 from pmnlme.model.params import Param
@@ -45,6 +46,7 @@ class Structure:
         self.coef_labels = [names[j] for j in typical] + [
             f"beta[{names[e.param]}, {label}]" for e in effects for label in e.labels
         ]
+        self._effects = effects
         raw = np.hstack([np.ones((len(offset), len(typical))), *(e.values for e in effects)])
         beside = self.owner[: len(typical), None] == self.owner
         beside[:, : len(typical)] = False
@@ -75,6 +77,12 @@ class Structure:
         omega = [f"omega[{names[j]}]" for j in self.random]
         corr = [f"corr[{names[j]}, {names[k]}]" for j, k in zip(*self.pairs, strict=True)]
         return self.coef_labels + omega + corr
+
+    @property
+    def effects(self) -> pd.MultiIndex:
+        """The parameter and column of each coefficient that is not a typical value."""
+        labels = [label for effects in self._effects for label in effects.labels]
+        return pd.MultiIndex.from_arrays([[self.names[j] for j in self.owner[self.n_typical :]], labels])
 
     @property
     def full_rank(self) -> bool:
@@ -129,6 +137,11 @@ class Structure:
         sd = np.sqrt(np.diagonal(omega, axis1=-2, axis2=-1))
         corr = omega[..., *self.pairs] / (sd[..., self.pairs[0]] * sd[..., self.pairs[1]] + 1e-300)
         return np.concatenate([coef @ self.to_user.T, sd[..., self.random], corr], axis=-1)
+
+    def jacobian(self, theta: Array, steps: Array) -> Array:
+        """The derivatives of `working_values` (rows) in theta."""
+        up, down = self.working_values(theta + np.array([np.diag(steps), -np.diag(steps)]))
+        return (up - down).T / (2 * steps)
 
     def natural_values(self, working: Array) -> Array:
         """The same with the typical values on their natural scales."""

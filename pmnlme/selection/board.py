@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.likelihood.maximum import FINE, Maximum
-from pmnlme.model.candidates import Candidates
+from pmnlme.model.candidates import Candidates, describe_support
 from pmnlme.model.jobs import describe, run_jobs
 from pmnlme.model.running import Progress
 from pmnlme.model.structure import Structure
@@ -153,13 +153,6 @@ class Board:
         if before.blocks != after.blocks:
             changes.append(f"random effects {self._blocks(after)}")
         return ", ".join(changes)
-
-
-def describe_support(names: Mapping[str, list[str]]) -> str:
-    """Such as ``"V: Wt; CL: Age, Sex"``."""
-    return (
-        "; ".join(f"{name}: {', '.join(terms)}" for name, terms in names.items() if terms) or "none"
-    )
 
 
 def _doubt(row: Scored) -> float:

@@ -105,12 +105,6 @@ class SpikeAndSlab:
         return settled
 
 
-def between_variance(base: Maximum) -> Array:
-    """Each parameter's variance between subjects with no candidate in, kept off zero."""
-    near, width = base.point.surrogate, base.surface.scales.width
-    return np.maximum(np.diag(near.omega), np.minimum(0.05 / near.informed, width**2))
-
-
 class Path:
     """MAP fits for the candidates on parameters that have a random effect."""
 
@@ -122,7 +116,7 @@ class Path:
         spikes: Any,
         slab: Any,
     ) -> None:
-        self.candidates, self.base, self._variance = candidates, base, between_variance(base)
+        self.candidates, self.base, self._variance = candidates, base, base.between_variance
         structure = base.structure
         self.settings: dict[int, Setting] = {}
         for param in filter(structure.random.__contains__, candidates.pools):

@@ -76,7 +76,9 @@ def conclude(board: Board, iterates: pd.DataFrame, burn_in: int) -> Selection:
     terms = {
         name: given if model.held.get(name) else list(given) for name, given in covariates.items()
     }
-    chosen = model.replace(covariates=terms, candidates=None, **changes)
+    kept = {*best.maximum.structure.labels, "omega", "corr"}
+    priors = {key: prior for key, prior in (model.priors or {}).items() if key in kept}
+    chosen = model.replace(covariates=terms, candidates=None, priors=priors, **changes)
     fit = Fit.from_maximum(chosen, best.maximum, iterates, burn_in)
     return Selection(
         candidates.names(best.choice.support),

@@ -43,9 +43,8 @@ class Screen:
         cross = products[:, 1:]
         score, explained = products[:, 0] - cross @ self._shift, cross @ self._covariance
         groups = []
-        for width, terms in pool.by_width.items():
-            at = pool.design.bounds[terms, None] + np.arange(width)
-            own = _gram(pool, at, weight[:, param, param])
+        for terms, at in pool.by_width:
+            own = pool.gram(at, weight[:, param, param])
             left = own - np.einsum("twp,tvp->twv", explained[at], cross[at])
             groups.append((terms, at, left, 1e-4 * np.abs(np.einsum("tww->t", own)) + 1e-300))
         for pair in [None, *(self._dropped if swaps else ())]:
@@ -64,17 +63,6 @@ class Screen:
         """Allow for the variance that is estimated anew, as in a linear model."""
         count = len(self._near.slope)
         return count * np.log(np.maximum(1 + statistic / count, 0.2)) + 1e-3 * statistic
-
-
-def _gram(pool: Pool, at: Array, weight: Array) -> Array:
-    """The weighted Gram matrix of each row of column numbers."""
-    size = np.abs(weight).max() + 1e-300
-    scaled = (weight / size).astype(np.float32)
-    blocks = []
-    for part in chunks(len(at), at.shape[1] * len(weight)):
-        columns = pool.matrix[at[part]]
-        blocks.append(np.einsum("twn,tvn->twv", columns * scaled, columns))
-    return np.concatenate(blocks).astype(float) * size
 
 
 def _quadratic(information: Array, score: Array, floor: Array) -> Array:

@@ -83,6 +83,7 @@ class Selector:
         search: bool,
         min_carriers: int | None,
     ) -> None:
+        slab = model.checked_priors.slab if slab is None else slab
         if not model.candidate_designs:
             raise ValueError("The model has no candidates. List them in Model(candidates=).")
         for what, setting in (("spikes", spikes), ("slab", slab)):

@@ -1,0 +1,246 @@
+"""Write a `Model` as a PyMC model."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.replace import clone_replace
+
+from pmnlme.bayes.collapsed import Regressors
+from pmnlme.bayes.defaults import LKJ, Defaults
+from pmnlme.bayes.names import variable_name
+from pmnlme.bayes.step import Coefficient, Plan
+from pmnlme.bayes.subjects import Conditioned, subject_values
+from pmnlme.data.cells import Array
+from pmnlme.likelihood.maximum import ROUGH, maximize
+from pmnlme.model.candidates import Candidates
+from pmnlme.model.graph import arrays, trace_curve, trace_logp
+from pmnlme.model.inclusion import for_param, variances
+from pmnlme.model.model import Model
+from pmnlme.model.running import Progress
+
+
+class Builder:
+    """Builds `pymc`, and keeps what sampling needs to start it and to read its draws.
+
+    A quick fit with no candidates sets the slab and the samplers' coordinates. It has a fixed
+    seed, so that one `Model` always gives the same PyMC model.
+    """
+
+    def __init__(self, model: Model, min_carriers: int | None, progress: Progress) -> None:
+        self.model, self.structure = model, model.structure()
+        self.candidates = Candidates.prepare(model, min_carriers)
+        self._inclusion = self.candidates.inclusion()
+        self.defaults, self._priors = Defaults.of(model), model.checked_priors.given
+        self.base = maximize(model, self.structure, np.random.default_rng(0), progress, ROUGH)[0]
+        count = len(self.structure.owner)
+        limit = np.diag(self.base.surface.scales.width[self.structure.owner] ** -2)
+        strength, axes = np.linalg.eigh(limit - self.base.point.hessian[:count, :count])
+        self.covariance = axes / np.abs(strength) @ axes.T  # of the coefficients, roughly
+        self.plans: dict[int, Plan] = {}
+        structure, names = self.structure, self.structure.names
+        coords = {
+            "subject": model.data.subjects,
+            "obs": np.arange(model.data.n_obs),
+            "param": [names[j] for j in structure.random],
+            "effect": [f"{name}, {label}" for name, label in structure.effects],
+            "pair": [f"{names[j]}, {names[k]}" for j, k in zip(*structure.pairs, strict=True)],
+        }
+        with pm.Model(coords={k: v for k, v in coords.items() if len(v)}, model=None) as self.pymc:
+            mean = self._means()
+            self._observe(mean, self._subjects(mean))
+
+    def name(self, wanted: str) -> str:
+        """The name of one of the library's variables, which gives way to the user's."""
+        return variable_name(wanted, self.model.params)
+
+    def _given(self, name: str, label: str) -> Any:
+        """Register a copy of the user's prior."""
+        return self.pymc.register_rv(clone_replace(self._priors[label].distribution, _fresh_rngs(self._priors[label].distribution)), name)
+
+    def _means(self) -> list[Any]:
+        """Each parameter's expected working value: one number, or one for each subject."""
+        structure, count = self.structure, self.structure.n_typical
+        stated = np.array([label in self._priors for label in structure.coef_labels], dtype=bool)
+        # Sampled coordinates are centred and scaled, except where a prior speaks of the raw ones.
+        self.to_user = structure.to_user.copy()
+        self.to_user[:count, count:] *= ~stated[:count, None]
+        self.to_user[:, stated] /= np.diag(self.to_user)[stated]
+        design = structure.design @ np.linalg.solve(structure.to_user, self.to_user)
+        self.coefficients, values = self._coefficients(stated)
+        user = pt.dot(self.to_user, pt.stack(values)) if len(values) > count else values
+        if len(values) > count:
+            pm.Deterministic(self.name("beta"), user[count:], dims="effect")
+            covariates = pm.Data(self.name("covariates"), design[:, count:], dims=("subject", "effect"))
+
+        means = []
+        for j, (name, param) in enumerate(structure.params.items()):
+            own = np.flatnonzero(structure.owner == j)
+            typical, effects = own[own < count], own[own >= count]
+            offset = structure.offset[:, j]
+            parts = [values[at] for at in typical]
+            if offset.any() or not parts:
+                parts.append(pt.constant(offset if np.ptp(offset) else offset[0], dtype="float64"))
+            if len(effects):
+                parts.append(covariates[:, effects - count] @ pt.stack([values[at] for at in effects]))
+            centred, at_zero = param.estimate and name not in self._priors, 0.0
+            if j in self.candidates.pools:
+                moving = own[(own < count) | ~stated[own]]
+                part, at_zero = self._candidates(j, centred, moving, design[:, moving].T)
+                parts.append(part)
+            if centred:
+                pm.Deterministic(name, param.symbolic(user[typical[0]] + at_zero))
+            means.append(sum(parts[1:], parts[0]))
+        return means
+
+    def _coefficients(self, stated: Array) -> tuple[list[Coefficient], list[Any]]:
+        structure, defaults, count = self.structure, self.defaults, self.structure.n_typical
+        default = count + np.flatnonzero(~stated[count:])
+        if len(default):
+            scaled = pm.Normal(self.name("beta_scaled"), 0, defaults.unit[structure.owner[default]])
+        places, values = [], []
+        for at, (label, j) in enumerate(zip(structure.coef_labels, structure.owner, strict=True)):
+            if at < count and stated[at]:
+                places.append(Coefficient(label, natural=structure.params[label]))
+                values.append(structure.params[label].symbolic_working(self._given(label, label)))
+            elif at < count:
+                places.append(Coefficient(self.name(f"mu_{label}")))
+                values.append(pm.Normal(places[-1].variable, defaults.centre[j], defaults.spread[j]))
+            elif stated[at]:
+                places.append(Coefficient(self.name(f"beta_{at - count}")))
+                values.append(self._given(places[-1].variable, label))
+            else:
+                places.append(Coefficient(scaled.name, (int(np.searchsorted(default, at)),)))
+                values.append(scaled[places[-1].index])
+        return places, values
+
+    def _candidates(self, j: int, centred: bool, moving: Array, always: Array) -> tuple[Any, Any]:
+        """The candidates' part of a mean, and of the typical value at zero covariates."""
+        structure, pool, inclusion = self.structure, self.candidates.pools[j], self._inclusion[j]
+        param = structure.names[j]
+        names = {key: self.name(f"{key}_{param}") for key in ("included", "slab", "candidates")}
+        names |= {key: self.name(key) for key in ("expected", "chol", "phi")}
+        given = for_param(self.model.checked_priors.slab, param)
+        slab = float(self.base.between_variance[j] if given is None else variances("slab", given)[0])
+        if not centred:
+            pool = replace(pool, matrix=pool.matrix + (pool.centre / pool.spread)[:, None])
+        terms, columns = f"candidate_{param}", f"column_{param}"
+        self.pymc.add_coords({terms: pool.design.terms, columns: pool.design.labels})
+
+        included = pm.CustomDist(
+            names["included"],
+            logp=lambda value: pt.where(((value < 0) | (value > 1)).any(), -np.inf, inclusion.logp(value, pt.gammaln)) / len(pool) + pt.zeros(value.shape),
+            random=lambda rng=None, size=None: inclusion.random(rng, size),
+            support_point=lambda rv, size: pt.zeros(size, dtype="int64"),
+            dtype="int64",
+            dims=terms,
+            class_name="BetaBernoulli",
+        )
+        effects = pm.CustomDist(
+            names["slab"],
+            np.sqrt(slab),
+            logp=lambda value, sd: -0.5 * (value / sd) ** 2 - pt.log(sd * np.sqrt(2 * np.pi)),
+            random=lambda sd, rng=None, size=None: rng.normal(0, sd, size),
+            dims=columns,
+            class_name="Slab",
+        )
+        is_in = included if len(pool) == len(pool.matrix) else included[pool.design.term_of]
+        pm.Deterministic(self.name(f"beta_{param}"), is_in * effects / pool.spread, dims=columns)
+        matrix = pm.Data(names["candidates"], pool.matrix.astype(float), dims=(columns, "subject"))
+
+        typical = moving < structure.n_typical
+        prior = self.defaults.centre[j] * typical, np.where(typical, self.defaults.spread[j], self.defaults.unit[j])
+        regressors = Regressors(pool, slab, inclusion, always, *prior)
+        places = [self.coefficients[at] for at in moving]
+        self.plans[j] = Plan(j, names, regressors, places, self.base.point.surrogate, structure.random)
+        included.owner.op.plan = effects.owner.op.plan = self.plans[j]
+        at = pt.nonzero(is_in)[0]
+        return effects[at] @ matrix[at], -effects[at] @ pt.constant(pool.centre / pool.spread)[at]
+
+    def _subjects(self, means: list[Any]) -> dict[int, Any]:
+        """The working values of the parameters that have a random effect."""
+        structure, random = self.structure, self.structure.random
+        columns = [mean + np.zeros(len(structure.design)) for mean in means]
+        if self.plans:
+            self.pymc.add_coord("every_param", structure.names)
+            expected = pm.Deterministic(self.name("expected"), pt.stack(columns, axis=1), dims=("subject", "every_param"))
+            columns = [expected[:, j] for j in range(len(columns))]
+        if not len(random):
+            return {}
+        chol = self._omega()[:, None] * self._correlation()
+        if self.plans:
+            chol = pm.Deterministic(self.name("chol"), chol)
+        transform = Conditioned.from_fit(self.base.point.surrogate, self.base.between_variance, random, structure.pattern)
+        phi = subject_values(self.name("phi"), pt.stack([columns[j] for j in random], axis=1), chol, transform)
+        return {j: phi[:, at] for at, j in enumerate(random)}
+
+    def _omega(self) -> Any:
+        random, unit = self.structure.random, self.defaults.unit
+        names = [self.structure.names[j] for j in random]
+        if not any(f"omega[{name}]" in self._priors for name in names):
+            return pm.HalfNormal(self.name("omega"), unit[random], dims="param")
+        each = [
+            self._given(self.name(f"omega_{name}"), f"omega[{name}]")
+            if f"omega[{name}]" in self._priors
+            else pm.HalfNormal(self.name(f"omega_{name}"), unit[j])
+            for j, name in zip(random, names, strict=True)
+        ]
+        return pm.Deterministic(self.name("omega"), pt.stack(each), dims="param")
+
+    def _correlation(self) -> Any:
+        """The Cholesky factor of the correlations, with an LKJ prior on each block.
+
+        That prior is a Beta on each partial correlation (Lewandowski, Kurowicka and Joe 2009).
+        """
+        structure, size = self.structure, len(self.structure.random)
+        if not len(structure.pairs[0]):
+            return np.eye(size)
+        block_of = {j: block for block in structure.blocks for j in block}
+        eta = self.model.checked_priors.lkj or LKJ
+        shape = np.array([eta + (len(block_of[k]) - 2 - block_of[k].index(k)) / 2 for k in structure.pairs[1]])
+        partial = 2 * pm.Beta(self.name("partial_corr"), shape, shape, dims="pair") - 1
+        rows, columns = np.searchsorted(structure.random, structure.pairs)
+        entries = pt.zeros((size, size))[rows, columns].set(partial)
+        left = pt.exp(pt.log1p(-(entries**2)) @ np.triu(np.ones((size, size)), 1) / 2)
+        factor = (entries + np.eye(size)) * left
+        pm.Deterministic(self.name("corr"), (factor @ factor.T)[rows, columns], dims="pair")
+        return factor
+
+    def _observe(self, means: list[Any], phi: dict[int, Any]) -> None:
+        model, residual, rows = self.model, self.model.observation, self.model.rows
+        reads, values = model.graphs.density.reads, arrays(rows)
+        inputs = {key: pt.constant(value) for key, value in values.items()}
+        for key in reads:
+            name = self.name({"subject": "subject_index"}.get(key, key).removeprefix("column ") + "_data")
+            inputs[key] = pm.Data(name, values[key], dims=None if key == "doses" else "obs")
+        natural = {}
+        for j, (name, param) in enumerate(model.params.items()):
+            value = param.symbolic(phi.get(j, means[j]))
+            natural[name] = value[inputs["subject"]][:, None] if value.ndim else value[None, None]
+        curve = pt.second(inputs["time"], trace_curve(model.template, inputs, natural, rows)[:, 0])
+        keys = [*residual.params, "censored", "limit"]
+
+        def logp(y: Any, f: Any, *others: Any) -> Any:
+            columns = {key: pt.atleast_1d(each) for key, each in zip(keys, others, strict=True)}
+            own = {key: columns[key][:, None] for key in residual.params}
+            return trace_logp(residual, columns, y[:, None], f[:, None], own, rows)[:, 0]
+
+        def random(f: Array, *others: Any, rng: Any = None, size: Any = None) -> Array:
+            own = dict(zip(residual.params, others, strict=False))
+            return residual.random(f if size is None else np.broadcast_to(f, size), own, rng)
+
+        others = [natural[key][0, 0] for key in residual.params] + [inputs["censored"], inputs["limit"]]
+        pm.CustomDist(
+            self.name("y"), curve, *others, logp=logp, random=random, observed=inputs["response"], dims="obs",
+            class_name=residual.name.capitalize(),
+        )
+
+
+def _fresh_rngs(distribution: Any) -> dict[Any, Any]:
+    """A generator of its own for each use of a distribution, so that its draws are independent."""
+    from pytensor.graph.traversal import graph_inputs
+    from pytensor.tensor.random.type import RandomGeneratorType
+
+    return {each: pt.random.shared_rng(seed=None) for each in graph_inputs([distribution]) if isinstance(each.type, RandomGeneratorType)}

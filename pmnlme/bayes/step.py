@@ -1,0 +1,188 @@
+"""The PyMC step method for the inclusion indicators and the effects."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pymc.model import modelcontext
+from pymc.step_methods import STEP_METHODS
+from pymc.step_methods.compound import BlockedStep, Competence
+
+from pmnlme.bayes.collapsed import Collapsed, Regressors
+from pmnlme.bayes.subjects import Conditioned
+from pmnlme.data.cells import Array
+from pmnlme.likelihood.surrogate import Surrogate
+from pmnlme.model.params import Param
+
+type Point = dict[str, Array]
+
+_MOVES = 4  # between supports, for each evaluation of the model
+_HELD_SHARE = 0.25  # of the proposals that hold the subjects' values fixed
+
+
+@dataclass(frozen=True)
+class Coefficient:
+    """Where an always-in coefficient lives: entry `index` of a variable, or a typical value."""
+
+    variable: str
+    index: tuple[int, ...] = ()
+    natural: Param | None = None  # if the variable is on this parameter's natural scale
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What the step must know about one parameter's candidates. It rides on their variables."""
+
+    param: int
+    names: Mapping[str, str]  # included, slab, candidates, expected, chol and phi
+    regressors: Regressors
+    coefficients: Sequence[Coefficient]
+    surrogate: Surrogate
+    random: Array
+
+
+class SpikeSlabStep(BlockedStep):
+    """Update which candidates are in, with their effects integrated out.
+
+    Births, deaths and swaps run in a linear imitation of the model, the effects are drawn given
+    the new support, and the subjects' values follow their means. The result is then accepted or
+    rejected on the PyMC model's own log-density, so it stays exact however that model is edited.
+    Some proposals use the subjects' current values as the imitation, which is right whatever
+    has been added downstream of them. `pm.sample` assigns this step by itself.
+    """
+
+    name = "spike_slab"
+    stats_dtypes_shapes: ClassVar = {"support_accepted": (np.float64, [])}
+
+    def __init__(self, vars: Sequence[Any], *, model: Any = None, rng: Any = None, **_: Any) -> None:
+        model = modelcontext(model)
+        variables = [model.values_to_rvs.get(each, each) for each in vars]
+        self.vars = [model.rvs_to_values[each] for each in variables]
+        self.rng = np.random.default_rng(rng)
+        plans = dict.fromkeys(each.owner.op.plan for each in variables)
+        self._updates = [_Update(plan, model, [each.name for each in variables]) for plan in plans]
+        names = self._updates[0].plan.names
+        shown = [model[names[key]] for key in ("expected", "chol") if names[key] in model]
+        outputs = [model.logp(), *model.replace_rvs_by_values(shown)]
+        self._evaluate = model.compile_fn(outputs, inputs=model.value_vars, on_unused_input="ignore")
+
+    @staticmethod
+    def competence(var: Any, has_grad: bool) -> Competence:
+        """Ideal for the variables that carry a `Plan`, and for nothing else."""
+        return Competence.IDEAL if hasattr(var.owner.op, "plan") else Competence.INCOMPATIBLE
+
+    def step(self, point: Point) -> tuple[Point, list[dict[str, float]]]:
+        """One proposal for each parameter under selection."""
+        current, accepted = self._evaluate(point), 0
+        for update in self._updates:
+            chol = current[2] if len(current) > 2 else np.zeros((0, 0))
+            with np.errstate(all="ignore"):
+                proposal, correction = update.propose(point, current[1], chol, self.rng)
+                evaluated = self._evaluate(proposal)
+                if evaluated[0] - current[0] + correction > -self.rng.standard_exponential():
+                    point, current, accepted = proposal, evaluated, accepted + 1
+        return point, [{"support_accepted": accepted / len(self._updates)}]
+
+
+class _Update:
+    """The proposal for one parameter, fitted to the model as it now stands."""
+
+    def __init__(self, plan: Plan, model: Any, assigned: Sequence[str]) -> None:
+        self.plan, names = plan, plan.names
+        free = {each.name: each for each in model.free_RVs}
+        missing = [names[key] for key in ("included", "slab") if names[key] not in assigned]
+        missing += [names[key] for key in ("candidates", "expected") if names[key] not in model]
+        if missing:
+            raise ValueError(
+                f"The spike-and-slab step needs {', '.join(missing)} as to_pymc made it. To fix "
+                "which candidates are in, list them as covariates of the pmnlme Model."
+            )
+        given, data = plan.regressors, model[names["candidates"]]
+        matrix = data.get_value(borrow=True) if hasattr(data, "get_value") else data.eval()
+        # A coefficient that an edit has fixed or removed stays out of the move.
+        kept = np.array([each.variable in free for each in plan.coefficients], dtype=bool)
+        self._regressors = replace(
+            given,
+            pool=replace(given.pool, matrix=matrix.astype(given.pool.matrix.dtype)),
+            always=given.always[kept],
+            prior_mean=given.prior_mean[kept],
+            prior_sd=given.prior_sd[kept],
+        )
+        self._coefficients = [
+            (model.rvs_to_values[free[each.variable]].name, each.index, _mapping(model, each))
+            for each in plan.coefficients
+            if each.variable in free
+        ]
+        self._transform = self._latent = None
+        if (phi := free.get(names["phi"])) is not None and isinstance(model.rvs_to_transforms[phi], Conditioned):
+            self._transform, self._latent = model.rvs_to_transforms[phi], model.rvs_to_values[phi].name
+
+    def propose(self, point: Point, mean: Array, chol: Array, rng: np.random.Generator) -> tuple[Point, float]:
+        """A new point, and the log of the ratio that turns the model's ratio into Hastings'."""
+        plan, j, random = self.plan, self.plan.param, self.plan.random
+        names, given = plan.names, self._regressors
+        omega = np.zeros(plan.surrogate.omega.shape)
+        omega[np.ix_(random, random)] = chol @ chol.T
+        phi = None
+        if self._transform is not None and self._latent is not None:
+            phi = np.column_stack(self._transform.to_phi(point[self._latent], mean[:, random], chol))
+        # The imitation is anchored where nothing that this move changes can reach it.
+        anchor = mean.copy()
+        anchor[:, j] = plan.surrogate.mean[:, j]
+        if phi is not None and j in random and rng.random() < _HELD_SHARE:
+            near = Surrogate.from_moments(anchor, omega, random, phi, np.zeros((len(phi), *chol.shape)))
+        else:
+            near = plan.surrogate.moved(anchor, omega)
+        weight = np.nan_to_num(near.weight[:, j, j]).clip(min=1e-3 * near.informed[j] + 1e-300)
+
+        support = np.flatnonzero(point[names["included"]]).tolist()
+        stored = [point[name][index] for name, index, _ in self._coefficients]
+        mapped = [each[2].to_working(value) for each, value in zip(self._coefficients, stored, strict=True)]
+        always, at = np.array([each[0] for each in mapped]), given.pool.design.columns(support)
+        rest = mean[:, j] - always @ given.always - point[names["slab"]][at] @ given.pool.matrix[at]
+        collapsed = Collapsed(given, np.nan_to_num(near.slope[:, j]) + weight * (anchor[:, j] - rest), weight)
+        correction, before = collapsed.log_density(support, always, point[names["slab"]])
+
+        for _ in range(_MOVES):
+            support = collapsed.move(support, rng)
+        always, slab = collapsed.draw(support, rng)
+        density, after = collapsed.log_density(support, always, slab)
+        included = np.zeros_like(point[names["included"]])
+        included[support] = 1
+        proposal = point | {names["included"]: included, names["slab"]: slab}
+        for (name, index, mapping), working, old in zip(self._coefficients, always, mapped, strict=True):
+            proposal[name] = np.array(proposal[name])
+            proposal[name][index] = mapping.to_value(working)
+            correction += old[1] - mapping.to_working(proposal[name][index])[1]
+        if phi is not None and self._transform is not None and self._latent is not None:
+            moved = mean.copy()
+            moved[:, j] += after - before
+            follows = (random == j) - np.nan_to_num(near.weight[:, j]) @ omega[:, random]
+            phi += follows * (after - before)[:, None]
+            proposal[self._latent] = np.column_stack(self._transform.to_latent(phi, moved[:, random], chol))
+        return proposal, correction - density
+
+
+@dataclass(frozen=True)
+class _Mapping:
+    """Between a sampler's value and a working value; `to_working` adds the log of its slope."""
+
+    to_working: Callable[[Any], Any]
+    to_value: Callable[[Any], Any]
+
+
+def _mapping(model: Any, coefficient: Coefficient) -> _Mapping:
+    param, variable = coefficient.natural, model[coefficient.variable]
+    if param is None:
+        return _Mapping(lambda value: (value, 0.0), lambda working: working)
+    transform, x = model.rvs_to_transforms[variable], pt.dscalar()
+    working = param.symbolic_working(x if transform is None else transform.backward(x, *variable.owner.inputs))
+    value = param.symbolic(x) if transform is None else transform.forward(param.symbolic(x), *variable.owner.inputs)
+    outputs = [working, pt.log(pt.abs(pt.grad(working, x)))], value
+    return _Mapping(*(pytensor.function([x], each, mode="FAST_COMPILE") for each in outputs))
+
+
+STEP_METHODS.insert(0, SpikeSlabStep)

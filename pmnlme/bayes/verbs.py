@@ -1,0 +1,85 @@
+"""The Bayesian verbs. PyMC takes seconds to import, so it is loaded when one is called."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pmnlme.model.model import Model
+from pmnlme.model.running import Seed, running
+
+if TYPE_CHECKING:
+    import pymc
+    from xarray import DataTree
+
+
+def to_pymc(model: Model, *, min_carriers: int | None = None) -> "pymc.Model":
+    """The model as an ordinary ``pm.Model``, to read, extend and sample.
+
+    Its variables are the typical values by name, ``beta``, ``omega``, ``corr``, the residual's
+    parameters, ``phi`` (the subjects' working values) and ``y``. A parameter with candidates
+    adds ``included_<param>``, ``slab_<param>`` and their product per unit, ``beta_<param>``,
+    which ``pm.sample`` hands to `SpikeSlabStep` by itself. Print the `Model` to see the priors.
+
+    Parameters
+    ----------
+    model
+        The `Model`.
+    min_carriers
+        As for `select`.
+    """
+    from pmnlme.bayes.build import Builder
+
+    with running() as progress:
+        return Builder(model, min_carriers, progress).pymc
+
+
+def sample(
+    model: Model,
+    *,
+    draws: int = 1000,
+    tune: int = 500,
+    chains: int = 4,
+    min_carriers: int | None = None,
+    log_likelihood: str | None = "observation",
+    posterior_predictive: bool = True,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+    **options: Any,
+) -> "DataTree":
+    """Draw from the full posterior, candidates included.
+
+    Chains start scattered around a quick fit. A model with no candidates runs on nutpie. With
+    candidates, NUTS takes turns with a step that integrates their effects out.
+
+    Parameters
+    ----------
+    model
+        The `Model`.
+    draws, tune, chains, random_seed, progressbar, **options
+        As for ``pm.sample``.
+    min_carriers
+        As for `select`.
+    log_likelihood
+        What ``az.loo`` will leave out: ``"observation"``, or ``"subject"`` with the subject's
+        own values integrated out. None stores nothing.
+    posterior_predictive
+        Whether to store replicated responses, for ArviZ's posterior predictive plots.
+
+    Returns
+    -------
+    xarray.DataTree
+        Posterior variables are named like the rows of `summary`. ``beta`` holds the always-in
+        effects and the candidates that are in at least 5% of the draws, with zeros in the rest.
+    """
+    if log_likelihood not in ("observation", "subject", None):
+        raise ValueError(f"log_likelihood must be 'observation', 'subject' or None, not {log_likelihood!r}.")
+    from pmnlme.bayes import sampling
+    from pmnlme.bayes.build import Builder
+
+    rng = np.random.default_rng(random_seed)
+    with running(progressbar) as progress:
+        builder = Builder(model, min_carriers, progress)
+    settings = {"draws": draws, "tune": tune, "progressbar": progressbar, "quiet": not progressbar}
+    idata = sampling.run(builder, rng, chains, settings | options)
+    with running(progressbar) as progress:
+        return sampling.finish(idata, builder, rng, log_likelihood, posterior_predictive, progress)

@@ -1,0 +1,64 @@
+"""Sets of population parameters, from a fit or a posterior, that apply to any subjects."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import csr_array
+
+from pmnlme.data.cells import Array
+from pmnlme.data.covariates import Covariates
+from pmnlme.data.design import Design
+from pmnlme.model.model import Model
+
+
+@dataclass(frozen=True)
+class Population:
+    """The first axis of each array is the set.
+
+    `beta` holds effects per unit, with a column for each (param, label) in `effects`. It is
+    sparse because a posterior visits many candidates, a few at a time.
+    """
+
+    model: Model
+    typical: Array  # (set, param), on the working scale; zero where it is held
+    beta: csr_array
+    effects: pd.MultiIndex
+    chol: Array  # (set, param, effect)
+    designs: Mapping[str, Design]  # the candidates among `effects`
+
+    @classmethod
+    def from_theta(cls, model: Model, theta: Array) -> Self:
+        """From rows that `Structure.unpack` reads."""
+        structure = model.structure()
+        coef, chol = structure.unpack(theta)
+        user, count = coef @ structure.to_user.T, structure.n_typical
+        typical = user[:, :count] @ structure.loading[:count]
+        return cls(model, typical, csr_array(user[:, count:]), structure.effects, chol, {})
+
+    def __len__(self) -> int:
+        return len(self.typical)
+
+    def take(self, sets: Array | slice) -> Self:
+        """Some of the sets."""
+        return replace(self, typical=self.typical[sets], beta=self.beta[sets], chol=self.chol[sets])
+
+    def mean(self, covariates: Covariates | None = None) -> Array:
+        """The expected working values (set, subject, param) of the model's subjects, or of others."""
+        model, always, chosen = self.model, self.model.designs, self.designs
+        count = model.data.n_subjects
+        if covariates is not None:
+            count = len(covariates.subjects)
+            always, chosen = (
+                {name: Design.build(covariates, each.terms, each.formulas) for name, each in group.items()}
+                for group in (always, chosen)
+            )
+        mean = model.effects(always, count)[0] + self.typical[:, None]
+        owners, labels = self.effects.get_level_values(0), self.effects.get_level_values(1)
+        for index, name in enumerate(model.params):
+            for design in (group[name] for group in (always, chosen) if name in group):
+                at = np.where(owners == name, design.labels.get_indexer(labels), -1)
+                mean[..., index] += self.beta[:, at >= 0] @ design.values[:, at[at >= 0]].T
+        return mean
