@@ -8,3 +8,4 @@ from pmnlme.selection.select import select
 from pmnlme.selection.stepwise import stepwise
 from pmnlme.bayes.verbs import sample, to_pymc
 from pmnlme.model.observation import Observation
+from pmnlme.model.ode import ode_template

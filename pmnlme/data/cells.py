@@ -1,6 +1,6 @@
 """Turn the cells of users' tables into numbers and labels, or say why not."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from itertools import islice
 from typing import Any
@@ -13,6 +13,12 @@ type Array = NDArray[Any]
 
 MISSING = ("", ".", "NA")
 _NUMBER_LIKE = r"[<>]?\s*[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?"
+
+
+def chunks(rows: int, columns: int) -> Iterator[slice]:
+    """Slices of the rows of a large matrix that keep a temporary copy small."""
+    size = max(1, 500_000 // columns)
+    return (slice(at, at + size) for at in range(0, rows, size))
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

@@ -92,13 +92,6 @@ class Covariates:
             raise self.blank(names[position[bad[0]]], ~np.isfinite(values[:, bad[0]]))
         return position, values
 
-    def take(self, subjects: Array, records: Array, owner: Array, labels: pd.Index) -> Self:
-        """The covariates of a resample of the subjects."""
-        tables = tuple(table.iloc[subjects].set_axis(labels) for table in self.tables)
-        return replace(
-            self, subjects=labels, records=self.records.iloc[records], owner=owner, tables=tables
-        )
-
 
 def _as_array(table: pd.DataFrame) -> Array:
     kind = np.result_type(np.int8, *table.dtypes.unique())

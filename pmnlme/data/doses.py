@@ -1,6 +1,7 @@
 """Dose records, expanded into the flat schedule that curves read."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class Schedule:
     origin: Array
     measured_in: int | None = None
 
-    @property
+    @cached_property
     def compartments(self) -> frozenset[int]:
         """The compartments that receive a dose."""
         return frozenset(np.unique(self.doses[:, COMPARTMENT]).astype(int).tolist())
@@ -34,6 +35,11 @@ class Schedule:
     def period(self) -> Array:
         """The period of each dose."""
         return np.repeat(np.arange(len(self.origin)), np.diff(self.bounds))
+
+    @property
+    def opened_at_steady_state(self) -> int:
+        """The number of periods whose first dose is at steady state."""
+        return int((self.doses[self.bounds[:-1][np.diff(self.bounds) > 0], INTERVAL] > 0).sum())
 
     def given_by(self, period: Array, time: Array) -> Array:
         """The end of the doses given up to and including each time of each period."""

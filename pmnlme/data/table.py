@@ -2,9 +2,10 @@
 
 import copy
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from os import PathLike
 from typing import Self
 
 import numpy as np
@@ -13,6 +14,8 @@ import pandas as pd
 from pmnlme.data.cells import Array, column_of, listing, sort_labels, tidy, to_labels, to_numbers
 from pmnlme.data.covariates import Covariates, Tables, match_tables
 from pmnlme.data.doses import AMOUNT, COMPARTMENT, TIME, no_doses, single_doses
+from pmnlme.data.event_files import read_events
+from pmnlme.data.events import Events
 from pmnlme.data.limits import check_size
 from pmnlme.data.rows import Rows
 
@@ -49,6 +52,7 @@ class Data:
     rows: Rows
     names: Mapping[str, str | None]
     left_out: Mapping[str, int]
+    events: bool = False  # whether the records are NONMEM's
     observed: Array  # the position in `covariates.records` of each row
 
     def __init__(
@@ -88,6 +92,31 @@ class Data:
         self.rows = Rows(
             owner, times, values, flags, limit, owner, schedule.bounds[owner + 1], schedule
         )
+
+    @classmethod
+    def from_nonmem(
+        cls, table_or_path: pd.DataFrame | str | PathLike[str], *, covariates: Tables = None
+    ) -> Self:
+        """Read NONMEM-style event records from a table or a text file.
+
+        ID, TIME, DV, AMT, EVID, MDV, CMT, RATE, DUR, ADDL, II, SS, CENS and LIMIT have NONMEM's
+        meanings, in any letter case. Other columns can be used as covariates, and `covariates`
+        is as for `Data`.
+        """
+        table = read_events(table_or_path) if isinstance(table_or_path, str | PathLike) else table_or_path
+        events, self = Events(table), cls.__new__(cls)
+        check_size("observations", events.seen.sum())
+        roles = {"subject": "ID", "time": "TIME", "response": "DV", "censored": "CENS", "limit": "LIMIT"}
+        self.names = {role: events.names.get(key) for role, key in roles.items()} | {"dose": None}
+        self.events = True
+        kept = self._index(events.table, events.seen, covariates)
+        self.left_out = {**self.left_out, "rows": int((events.samples & ~events.seen).sum())}
+        schedule, period, last = events.schedule(kept, self.covariates.owner)
+        at = self.observed
+        measured = events.values["TIME"][kept][at], self._complete(events.names["DV"])
+        censoring = self._censoring(self.names["censored"], self.names["limit"])
+        self.rows = Rows(self.covariates.owner[at], *measured, *censoring, period[at], last[at], schedule)
+        return self
 
     def _index(self, table: pd.DataFrame, seen: Array, covariates: Tables) -> Array:
         """Number the subjects that have an observation; return the records that are theirs."""
@@ -188,24 +217,11 @@ class Data:
         doses = schedule.doses[self.rows.period]
         return doses[:, AMOUNT] * (given | (self.rows.time > doses[:, TIME]))
 
-    def resample(self, subjects: Array) -> Self:
-        """These subjects, renumbered; one listed twice becomes two subjects."""
-        sizes = np.bincount(self.covariates.owner)
-        starts, sizes = (np.cumsum(sizes) - sizes)[subjects], sizes[subjects]
-        shift = starts - (np.cumsum(sizes) - sizes)
-        records = np.repeat(shift, sizes) + np.arange(sizes.sum())
-        owner = np.repeat(np.arange(len(subjects)), sizes)
-        other = self.with_rows(self.rows.take(subjects))
-        other.subjects = pd.Index(np.arange(len(subjects)).astype(str), name="subject")
-        other.covariates = self.covariates.take(subjects, records, owner, other.subjects)
-        other.observed = self.observed[self.rows.rows_of(subjects)] - shift[other.rows.subject]
-        return other
-
-    def with_rows(self, rows: Rows) -> Self:
-        """The same records with other observed values."""
-        other = copy.copy(self)
-        other.rows = replace(rows, columns={})
-        other.__dict__.pop("fingerprint", None)
+    def keep(self, columns: Iterable[str]) -> Self:
+        """The same data with only these of the subject tables' columns, and every record."""
+        other, wanted = copy.copy(self), list(columns)
+        tables = tuple(table.loc[:, table.columns.isin(wanted)] for table in self.covariates.tables)
+        other.covariates = replace(self.covariates, tables=tables)
         return other
 
     @cached_property

@@ -9,21 +9,13 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import orth
 
-from pmnlme.data.cells import Array
+from pmnlme.data.cells import Array, chunks
 from pmnlme.data.design import Design
 from pmnlme.model.inclusion import Inclusion, check_params, for_param
 from pmnlme.model.model import Model
 from pmnlme.model.structure import Effects
 
 type Pair = tuple[int, int]  # a parameter, and one of the terms in its pool
-
-_CHUNK = 1_000_000  # matrix entries converted at a time
-
-
-def chunks(rows: int, columns: int) -> Iterator[slice]:
-    """Slices of the rows that keep a temporary copy small."""
-    size = max(1, _CHUNK // columns)
-    return (slice(at, at + size) for at in range(0, rows, size))
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,7 +163,16 @@ def _common(design: Design, least: int, reasons: dict[str, str]) -> Design:
     values = design.values
     # A value that all but a few subjects share is the median of any dozen of them.
     head = np.sort(values[: 2 * max(least, 1) + 1], axis=0)
-    carriers = (values != head[len(head) // 2]).sum(axis=0)[design.bounds[:-1]]
+    differing = np.empty(values.shape[1], dtype=np.int64)
+    for part in chunks(values.shape[1], len(values)):
+        block = values[:, part]
+        differs = block != head[len(head) // 2, part]
+        if block.dtype.kind == "f":
+            # A call that was imputed with the mean carries nothing.
+            gap = np.abs(block - block.mean(axis=0, dtype=float))
+            differs &= gap > 1e-6 * gap.max(axis=0)
+        differing[part] = differs.sum(axis=0)
+    carriers = differing[design.bounds[:-1]]
     for term in np.flatnonzero(design.widths > 1):
         levels = np.unique(values[:, design.columns([term])], axis=0, return_counts=True)[1]
         carriers[term] = len(values) - levels.max()

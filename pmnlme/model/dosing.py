@@ -7,10 +7,15 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
+from pmnlme.data.doses import Schedule
 from pmnlme.model.superposition import Superpose
 
 # Rates closer than this, relatively, are pushed apart. It costs about 1e-9 in accuracy.
 _CLOSEST = 5e-5
+
+
+class UnsupportedError(ValueError):
+    """The curve and the data ask for something that cannot be done; the message says what."""
 
 
 @dataclass
@@ -24,7 +29,8 @@ class Doses:
 
     inputs: dict[str, TensorVariable]
     like: TensorVariable
-    dosed: frozenset[int]
+    schedule: Schedule
+    varying: frozenset[str]  # the curve's data columns that change within a subject
     used: set[int] = field(default_factory=set)
     observed: int | None = None
 
@@ -36,7 +42,7 @@ class Doses:
         For boluses this is ``sum(bioavailability * amount * exp(-rate * (time - given - lag)))``.
         """
         self.used.add(compartment)
-        if compartment not in self.dosed:
+        if compartment not in self.schedule.compartments:
             return np.float64(0)
         rate, lag, bioavailability = (
             pt.atleast_2d(pt.cast(x, "float64")) for x in (rate, lag, bioavailability)

@@ -13,7 +13,7 @@ from pytensor.tensor import TensorVariable
 
 from pmnlme.data.cells import Array, listing
 from pmnlme.data.rows import Rows
-from pmnlme.model.dosing import Doses
+from pmnlme.model.dosing import Doses, UnsupportedError
 from pmnlme.model.params import Param
 from pmnlme.model.residual import Residual
 from pmnlme.model.template import Template
@@ -44,13 +44,16 @@ def trace_curve(
     """The curve, with a row for each observation and a column for each set of parameters."""
     schedule = rows.schedule
     like = pt.second(inputs["time"][:, None], next(iter(natural.values())))
-    doses = Doses(dict(inputs), like, schedule.compartments)
+    varying = [k for k, x in rows.columns.items() if (x != x[rows.starts][rows.subject]).any()]
+    doses = Doses(dict(inputs), like, schedule, frozenset(varying))
     arguments: dict[str, Any] = {name: natural[name] for name in template.params}
     arguments |= {name: np.float64(value) for name, value in template.constants.items()}
     for name in template.columns:
         arguments[name] = doses if name == "doses" else inputs[f"column {name}"][:, None]
     try:
         curve = pt.as_tensor_variable(template.function(inputs["time"][:, None], **arguments))
+    except UnsupportedError:
+        raise
     except (TypeError, ValueError, NotImplementedError, AttributeError) as error:
         raise ValueError(
             f"The curve {template.name} could not be traced ({error}). Its arguments are "

@@ -113,7 +113,7 @@ class Model:
         """The rows of `data` with the columns that the curve reads."""
         names = self.template.columns
         dosed = len(data.rows.schedule.doses) > 0
-        if "doses" in names and not dosed:
+        if "doses" in names and self.template.needs_doses and not dosed:
             raise ValueError(
                 f"{self.template.name} needs doses. Name the column in Data(..., dose=), or use "
                 "Data.from_nonmem."
@@ -123,7 +123,7 @@ class Model:
                 f"The data hold doses, but {self.template.name} has no `dose` or `doses` argument."
             )
         for name in names:
-            if name not in data.covariates and not (dosed and name in ("dose", "doses")):
+            if name not in data.covariates and name != "doses" and not (dosed and name == "dose"):
                 raise ValueError(
                     f"The curve's argument {name!r} has no Param or number, so it is read from "
                     f"the data. {data.covariates.unknown(name)}"

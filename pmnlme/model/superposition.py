@@ -10,7 +10,8 @@ import numba
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_type
-from pytensor.graph import Apply, Op
+from pytensor.graph import Apply
+from pmnlme.model.history_op import HistoryOp
 from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
 from pmnlme.data.cells import Array
@@ -106,41 +107,15 @@ def _superpose(
     return out
 
 
-class Superpose(Op):
-    """Elementwise in its first three inputs: the rate of loss, the lag and the bioavailability."""
+class Superpose(HistoryOp):
+    """The amount that is left, given the rate of loss, the lag and the bioavailability."""
 
     __props__ = ()
-
-    def make_node(self, *inputs: Any) -> Apply:
-        """The output has the type of the rate."""
-        tensors = [pt.as_tensor_variable(x) for x in inputs]
-        return Apply(self, tensors, [tensors[0].type()])
+    n_data, relative_step = 5, 1e-5
 
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
         """Evaluate outside a compiled graph."""
-        *arrays, compartment = inputs
-        output_storage[0][0] = _superpose(*map(np.ascontiguousarray, arrays), compartment)
-
-    def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
-        """The shape of the rate."""
-        return [shapes[0]]
-
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        """Only the parameters are differentiable."""
-        return [[index < 3] for index in range(len(node.inputs))]
-
-    def pullback(self, inputs: Sequence[Any], outputs: Sequence[Any], cotangents: Any) -> list[Any]:
-        """Central differences, good to about 1e-10, spare a second copy of the dosing logic."""
-        gradients = []
-        for index, value in enumerate(inputs[:3]):
-            step = 1e-5 * pt.abs(value) + 1e-12
-            up, down = (
-                pt.as_tensor(self(*inputs[:index], value + move, *inputs[index + 1 :]))
-                for move in (step, -step)
-            )
-            axes = [axis for axis, single in enumerate(value.type.broadcastable) if single]
-            gradients.append((cotangents[0] * (up - down) / (2 * step)).sum(axes, keepdims=True))
-        return gradients + [disconnected_type() for _ in inputs[3:]]
+        output_storage[0][0] = _superpose(*(np.require(x, requirements="CW") for x in inputs))
 
 
 @register_funcify_and_cache_key(Superpose)

@@ -24,6 +24,7 @@ class Template:
     function: Callable[..., Any]
     given: Mapping[str, Param | float]
     starter: Starter | None = None
+    needs_doses: bool = True  # if it has a `doses` argument; an ODE can run without
 
     def __post_init__(self) -> None:
         signature = inspect.signature(self.function).parameters

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from pmnlme.data.cells import Array
+from pmnlme.data.cells import Array, chunks
 from pmnlme.likelihood.criteria import multiplicity
-from pmnlme.model.candidates import Pool, chunks
+from pmnlme.model.candidates import Pool
 
 
 class SampleSpace:

@@ -1,0 +1,134 @@
+"""PLINK genotype files, and the principal components that describe population structure."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from pmnlme.data.cells import chunks, listing
+from pmnlme.data.limits import check_candidates
+
+_MISSING = -127  # how bed-reader marks a missing call in int8
+
+
+@dataclass(frozen=True, eq=False)
+class Genotypes:
+    """The result of `read_plink`.
+
+    Attributes
+    ----------
+    table
+        Counts of the first allele: a row for each individual ID and a column for each marker.
+        Pass it to ``Data(covariates=)``.
+    markers
+        Each kept marker's chromosome, position and number of imputed calls.
+    set_aside
+        The markers that were left out, each with its reason.
+    """
+
+    table: pd.DataFrame
+    markers: pd.DataFrame
+    set_aside: Mapping[str, str]
+
+    def __repr__(self) -> str:
+        return (
+            f"Genotypes: {len(self.table)} subjects, {len(self.markers)} markers; "
+            f"{self.markers['imputed'].sum()} calls imputed, {len(self.set_aside)} markers set aside"
+        )
+
+
+def read_plink(path: str | PathLike[str], *, max_missing: float = 0.1) -> Genotypes:
+    """Read PLINK 1 bed, bim and fam files, with the ``genotypes`` extra.
+
+    Missing calls are replaced by the marker's mean. A marker with no name is called
+    ``chromosome:position``.
+
+    Parameters
+    ----------
+    path
+        The bed file, or the prefix that the three files share.
+    max_missing
+        Markers that are missing in a larger share of the subjects are set aside.
+    """
+    try:
+        from bed_reader import open_bed
+    except ModuleNotFoundError as error:
+        raise ImportError("read_plink needs bed-reader: install pmnlme with its 'genotypes' extra.") from error
+    if not 0 <= max_missing < 1:
+        raise ValueError(f"max_missing is a share, from 0 to under 1, not {max_missing!r}.")
+    prefix = str(path)[:-4] if Path(path).suffix in (".bed", ".bim", ".fam") else str(path)
+    bed, bim, fam = (Path(f"{prefix}.{kind}") for kind in ("bed", "bim", "fam"))
+    people = _read_fields(fam)
+    places = _read_fields(bim)
+    check_candidates(len(people), len(places))
+    if bed.stat().st_size != (expected := 3 + len(places) * -(-len(people) // 4)):
+        raise ValueError(
+            f"{bed} has {bed.stat().st_size} bytes, but {len(people)} subjects and {len(places)} "
+            f"markers need {expected}. It is cut off, or belongs to other bim and fam files."
+        )
+    names = pd.Index(places[1].mask(places[1] == ".", places[0] + ":" + places[3]), name="marker")
+    subjects = pd.Index(people[1], name="subject")
+    for file, labels in ((bim, names), (fam, subjects)):
+        if labels.has_duplicates:
+            raise ValueError(f"{file} lists {listing(labels[labels.duplicated()].unique())} more than once.")
+    with open_bed(bed, iid_count=len(subjects), sid_count=len(names)) as reader:
+        calls = reader.read(dtype="int8")
+
+    missing = (calls == _MISSING).sum(axis=0)
+    kept = missing <= max_missing * len(subjects)
+    reasons = {name: f"missing in {count} of {len(subjects)} subjects" for name, count in zip(names[~kept], missing[~kept], strict=True)}
+    values = calls if kept.all() else calls[:, kept]
+    if missing[kept].any():
+        values = values.astype(np.float32)
+        for part in chunks(values.shape[1], len(values)):
+            block = values[:, part]
+            np.copyto(block, block.mean(axis=0, where=block != _MISSING), where=block == _MISSING)
+    columns = {"chromosome": places[0].to_numpy(), "position": pd.to_numeric(places[3]).to_numpy(), "imputed": missing}
+    table = pd.DataFrame(values, subjects, names[kept], copy=False)
+    return Genotypes(table, pd.DataFrame(columns, names)[kept], reasons)
+
+
+def _read_fields(path: Path) -> pd.DataFrame:
+    fields = pd.read_csv(path, sep=r"\s+", header=None, dtype="str", keep_default_na=False, encoding="utf-8-sig")
+    if fields.shape[1] != 6 or (fields[5].fillna("") == "").any():
+        raise ValueError(f"{path} must have six fields on every line.")
+    return fields
+
+
+def principal_components(markers: Genotypes | pd.DataFrame, count: int = 5) -> pd.DataFrame:
+    """The leading principal components of standardised markers, as columns pc1, pc2, ...
+
+    Each has variance 1. List them as always-in covariates to allow for population structure.
+
+    Parameters
+    ----------
+    markers
+        `Genotypes`, or a numeric table indexed by subject.
+    count
+        How many components.
+    """
+    table = markers.table if isinstance(markers, Genotypes) else markers
+    if len(text := table.select_dtypes(exclude=["number", "bool"]).columns):
+        raise ValueError(f"{listing(text)} is not numeric. Make the subject column the index.")
+    subjects, width = table.shape
+    if not 0 < count < min(subjects, width + 1):
+        raise ValueError(f"count must be from 1 to {min(subjects - 1, width)}, not {count}.")
+    values = table.to_numpy()
+
+    def standardised(part: slice) -> np.ndarray:
+        block = values[:, part].astype(float)
+        if not (finite := np.isfinite(block).all(axis=0)).all():
+            raise ValueError(f"{listing(table.columns[part][~finite])} has missing values.")
+        block -= block.mean(axis=0)
+        return block / (block.std(axis=0) + 1e-12)
+
+    if subjects <= width:
+        gram = sum(block @ block.T for block in map(standardised, chunks(width, subjects)))
+        axes = np.linalg.eigh(gram)[1][:, : -count - 1 : -1]
+    else:
+        axes = np.linalg.svd(standardised(slice(None)), full_matrices=False)[0][:, :count]
+    axes = axes * np.sign((axes**3).sum(axis=0) + 1e-300) * np.sqrt(subjects)
+    return pd.DataFrame(axes, table.index, [f"pc{at + 1}" for at in range(count)])
