@@ -45,11 +45,17 @@ def _start_four_parameter(table: pd.DataFrame) -> dict[str, Any]:
 
 def _start_asymptotic(table: pd.DataFrame) -> dict[str, Any]:
     (first, last), (before, after, rate) = ends(table), np.ix_([0, 0.3], [0, 0.3, 1], _rates(table))
-    return {"baseline": first - before * (last - first), "asymptote": last + after * (last - first), "rate": rate}
+    return {
+        "baseline": first - before * (last - first),
+        "asymptote": last + after * (last - first),
+        "rate": rate,
+    }
 
 
 def _start_biexponential(table: pd.DataFrame) -> dict[str, Any]:
-    size, share, slow, faster = np.ix_(ends(table)[0] * np.array([1, 1.6]), [0.03, 0.15, 0.5], _rates(table)[:8], [4, 12, 40])
+    size, share, slow, faster = np.ix_(
+        ends(table)[0] * np.array([1, 1.6]), [0.03, 0.15, 0.5], _rates(table)[:8], [4, 12, 40]
+    )
     # The two phases can swap roles, so only a faster first one is tried.
     return {"A1": size * (1 - share), "k1": slow * faster, "A2": size * share, "k2": slow}
 
@@ -64,7 +70,9 @@ def logistic(time: Any, asymptote: Any, midpoint: Any, scale: Any) -> Any:
 
 
 @template(baseline=SIGNED, asymptote=SIGNED, midpoint=SIGNED, scale=POSITIVE)
-def four_parameter_logistic(time: Any, baseline: Any, asymptote: Any, midpoint: Any, scale: Any) -> Any:
+def four_parameter_logistic(
+    time: Any, baseline: Any, asymptote: Any, midpoint: Any, scale: Any
+) -> Any:
     """A logistic rise or fall between two levels.
 
     f = baseline + (asymptote - baseline) / (1 + exp(-(time - midpoint) / scale))

@@ -18,7 +18,9 @@ from pmnlme import Doses, ode_template, template
 def _scales(table: pd.DataFrame) -> tuple[float, float]:
     """The volume that a dose seems to fill, and a rate as slow as the sampling is long."""
     dosed = table[(table["dose"] > 0) & (table["response"] > 0)]
-    return 1 / (dosed["response"] / dosed["dose"]).quantile(0.9), 1 / (dosed["since_dose"].max() or 1)
+    return 1 / (dosed["response"] / dosed["dose"]).quantile(0.9), 1 / (
+        dosed["since_dose"].max() or 1
+    )
 
 
 def _start_one(table: pd.DataFrame, faster: tuple[float, ...] = (1,)) -> dict[str, Any]:
@@ -35,7 +37,11 @@ def _start_one_oral(table: pd.DataFrame) -> dict[str, Any]:
 def _start_two(table: pd.DataFrame, faster: tuple[float, ...] = (1,)) -> dict[str, Any]:
     volume, slow = _scales(table)
     V1, k, exchange, deeper, ratio = np.ix_(
-        volume * np.geomspace(0.4, 3, 4), slow * np.geomspace(0.5, 40, 6), [0.5, 2], [0.8, 3], faster
+        volume * np.geomspace(0.4, 3, 4),
+        slow * np.geomspace(0.5, 40, 6),
+        [0.5, 2],
+        [0.8, 3],
+        faster,
     )
     ka = k * (1 + exchange) * ratio
     return {"ka": ka, "CL": k * V1, "V1": V1, "Q": exchange * k * V1, "V2": deeper * V1}
@@ -63,7 +69,9 @@ def _central(phase: Callable[[Any], Any], CL: Any, V1: Any, Q: Any, V2: Any) -> 
 
 
 @template(V=POSITIVE, CL=POSITIVE)
-def one_compartment_iv(time: Any, doses: Doses, V: Any, CL: Any, lag: Any = 0, bioavailability: Any = 1) -> Any:
+def one_compartment_iv(
+    time: Any, doses: Doses, V: Any, CL: Any, lag: Any = 0, bioavailability: Any = 1
+) -> Any:
     """One compartment, dosed by bolus or infusion.
 
     f = dose / V exp(-CL / V time), summed over the doses
@@ -73,7 +81,9 @@ def one_compartment_iv(time: Any, doses: Doses, V: Any, CL: Any, lag: Any = 0, b
 
 
 @template(ka=POSITIVE, V=POSITIVE, CL=POSITIVE)
-def one_compartment_oral(time: Any, doses: Doses, ka: Any, V: Any, CL: Any, lag: Any = 0, bioavailability: Any = 1) -> Any:
+def one_compartment_oral(
+    time: Any, doses: Doses, ka: Any, V: Any, CL: Any, lag: Any = 0, bioavailability: Any = 1
+) -> Any:
     """One compartment with first-order absorption; CMT 1 is the depot and 2 the blood.
 
     f = dose ka / (V (ka - k)) (exp(-k time) - exp(-ka time)), with k = CL / V
@@ -84,17 +94,38 @@ def one_compartment_oral(time: Any, doses: Doses, ka: Any, V: Any, CL: Any, lag:
 
 
 @template(CL=POSITIVE, V1=POSITIVE, Q=POSITIVE, V2=POSITIVE)
-def two_compartment_iv(time: Any, doses: Doses, CL: Any, V1: Any, Q: Any, V2: Any, lag: Any = 0, bioavailability: Any = 1) -> Any:
+def two_compartment_iv(
+    time: Any,
+    doses: Doses,
+    CL: Any,
+    V1: Any,
+    Q: Any,
+    V2: Any,
+    lag: Any = 0,
+    bioavailability: Any = 1,
+) -> Any:
     """Two compartments, dosed by bolus or infusion into the central one.
 
     V1 f' = input - CL f - Q (f - g), and V2 g' = Q (f - g)
     """
     doses.measured_in(1)
-    return _central(lambda rate: doses.remaining(rate, lag=lag, bioavailability=bioavailability), CL, V1, Q, V2)
+    return _central(
+        lambda rate: doses.remaining(rate, lag=lag, bioavailability=bioavailability), CL, V1, Q, V2
+    )
 
 
 @template(ka=POSITIVE, CL=POSITIVE, V1=POSITIVE, Q=POSITIVE, V2=POSITIVE)
-def two_compartment_oral(time: Any, doses: Doses, ka: Any, CL: Any, V1: Any, Q: Any, V2: Any, lag: Any = 0, bioavailability: Any = 1) -> Any:
+def two_compartment_oral(
+    time: Any,
+    doses: Doses,
+    ka: Any,
+    CL: Any,
+    V1: Any,
+    Q: Any,
+    V2: Any,
+    lag: Any = 0,
+    bioavailability: Any = 1,
+) -> Any:
     """Two compartments with first-order absorption; CMT 1 is the depot and 2 the blood.
 
     V1 f' = ka depot - CL f - Q (f - g), V2 g' = Q (f - g), and depot' = -ka depot

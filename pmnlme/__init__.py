@@ -1,11 +1,109 @@
+"""Nonlinear mixed-effects models on PyMC, with covariate selection among thousands."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pmnlme.bayes.verbs import sample, to_pymc
+from pmnlme.data.examples import load_data
+from pmnlme.data.genotypes import Genotypes, principal_components, read_plink
 from pmnlme.data.table import Data
+from pmnlme.likelihood.bootstrap import Bootstrap, bootstrap
+from pmnlme.likelihood.fit import fit
+from pmnlme.likelihood.result import Convergence, Fit
 from pmnlme.model.dosing import Doses
 from pmnlme.model.model import Model
-from pmnlme.model.params import Param
-from pmnlme.model.template import Template, template
-from pmnlme.likelihood.fit import Fit, fit
-from pmnlme.selection.select import select
-from pmnlme.selection.stepwise import stepwise
-from pmnlme.bayes.verbs import sample, to_pymc
 from pmnlme.model.observation import Observation
 from pmnlme.model.ode import ode_template
+from pmnlme.model.params import Param
+from pmnlme.model.residual import Gaussian
+from pmnlme.model.template import Template, template
+from pmnlme.report.prediction import predict, simulate
+from pmnlme.report.tables import (
+    commonest_supports,
+    inclusion_groups,
+    inclusion_probabilities,
+    summary,
+)
+from pmnlme.selection.comparison import compare, random_effect_test
+from pmnlme.selection.result import Selection
+from pmnlme.selection.scan import scan
+from pmnlme.selection.select import select
+from pmnlme.selection.stepwise import stepwise
+
+if TYPE_CHECKING:
+    from pmnlme.bayes.step import SpikeSlabStep
+    from pmnlme.report.checks import residuals
+    from pmnlme.report.plots.diagnostics import plot_convergence, plot_diagnostics, plot_vpc
+    from pmnlme.report.plots.inclusion import plot_inclusion
+    from pmnlme.report.plots.profiles import plot_data, plot_fit
+    from pmnlme.report.plots.selection import plot_compare, plot_selection
+    from pmnlme.report.storage import load, save
+
+# These need PyMC, ArviZ or xarray, which are slow to import, so they load on first use.
+_LAZY = {
+    "bayes.step": ("SpikeSlabStep",),
+    "report.checks": ("residuals",),
+    "report.plots.diagnostics": ("plot_convergence", "plot_diagnostics", "plot_vpc"),
+    "report.plots.inclusion": ("plot_inclusion",),
+    "report.plots.profiles": ("plot_data", "plot_fit"),
+    "report.plots.selection": ("plot_compare", "plot_selection"),
+    "report.storage": ("load", "save"),
+}
+
+__all__ = [
+    "Bootstrap",
+    "Convergence",
+    "Data",
+    "Doses",
+    "Fit",
+    "Gaussian",
+    "Genotypes",
+    "Model",
+    "Observation",
+    "Param",
+    "Selection",
+    "SpikeSlabStep",
+    "Template",
+    "bootstrap",
+    "commonest_supports",
+    "compare",
+    "fit",
+    "inclusion_groups",
+    "inclusion_probabilities",
+    "load",
+    "load_data",
+    "ode_template",
+    "plot_compare",
+    "plot_convergence",
+    "plot_data",
+    "plot_diagnostics",
+    "plot_fit",
+    "plot_inclusion",
+    "plot_selection",
+    "plot_vpc",
+    "predict",
+    "principal_components",
+    "random_effect_test",
+    "read_plink",
+    "residuals",
+    "sample",
+    "save",
+    "scan",
+    "select",
+    "simulate",
+    "stepwise",
+    "summary",
+    "template",
+    "to_pymc",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(import_module(f"pmnlme.{module}"), name)
+    raise AttributeError(f"module 'pmnlme' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

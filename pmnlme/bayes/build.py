@@ -9,13 +9,13 @@ import pytensor.tensor as pt
 from pytensor.graph.replace import clone_replace
 
 from pmnlme.bayes.collapsed import Regressors
-from pmnlme.bayes.defaults import LKJ, Defaults
 from pmnlme.bayes.names import variable_name
 from pmnlme.bayes.step import Coefficient, Plan
 from pmnlme.bayes.subjects import Conditioned, subject_values
 from pmnlme.data.cells import Array
 from pmnlme.likelihood.maximum import ROUGH, maximize
 from pmnlme.model.candidates import Candidates
+from pmnlme.model.defaults import LKJ, Defaults
 from pmnlme.model.graph import arrays, trace_curve, trace_logp
 from pmnlme.model.inclusion import for_param, variances
 from pmnlme.model.model import Model
@@ -58,7 +58,12 @@ class Builder:
 
     def _given(self, name: str, label: str) -> Any:
         """Register a copy of the user's prior."""
-        return self.pymc.register_rv(clone_replace(self._priors[label].distribution, _fresh_rngs(self._priors[label].distribution)), name)
+        return self.pymc.register_rv(
+            clone_replace(
+                self._priors[label].distribution, _fresh_rngs(self._priors[label].distribution)
+            ),
+            name,
+        )
 
     def _means(self) -> list[Any]:
         """Each parameter's expected working value: one number, or one for each subject."""
@@ -73,7 +78,9 @@ class Builder:
         user = pt.dot(self.to_user, pt.stack(values)) if len(values) > count else values
         if len(values) > count:
             pm.Deterministic(self.name("beta"), user[count:], dims="effect")
-            covariates = pm.Data(self.name("covariates"), design[:, count:], dims=("subject", "effect"))
+            covariates = pm.Data(
+                self.name("covariates"), design[:, count:], dims=("subject", "effect")
+            )
 
         means = []
         for j, (name, param) in enumerate(structure.params.items()):
@@ -84,7 +91,9 @@ class Builder:
             if offset.any() or not parts:
                 parts.append(pt.constant(offset if np.ptp(offset) else offset[0], dtype="float64"))
             if len(effects):
-                parts.append(covariates[:, effects - count] @ pt.stack([values[at] for at in effects]))
+                parts.append(
+                    covariates[:, effects - count] @ pt.stack([values[at] for at in effects])
+                )
             centred, at_zero = param.estimate and name not in self._priors, 0.0
             if j in self.candidates.pools:
                 moving = own[(own < count) | ~stated[own]]
@@ -107,7 +116,9 @@ class Builder:
                 values.append(structure.params[label].symbolic_working(self._given(label, label)))
             elif at < count:
                 places.append(Coefficient(self.name(f"mu_{label}")))
-                values.append(pm.Normal(places[-1].variable, defaults.centre[j], defaults.spread[j]))
+                values.append(
+                    pm.Normal(places[-1].variable, defaults.centre[j], defaults.spread[j])
+                )
             elif stated[at]:
                 places.append(Coefficient(self.name(f"beta_{at - count}")))
                 values.append(self._given(places[-1].variable, label))
@@ -123,7 +134,9 @@ class Builder:
         names = {key: self.name(f"{key}_{param}") for key in ("included", "slab", "candidates")}
         names |= {key: self.name(key) for key in ("expected", "chol", "phi")}
         given = for_param(self.model.checked_priors.slab, param)
-        slab = float(self.base.between_variance[j] if given is None else variances("slab", given)[0])
+        slab = float(
+            self.base.between_variance[j] if given is None else variances("slab", given)[0]
+        )
         if not centred:
             pool = replace(pool, matrix=pool.matrix + (pool.centre / pool.spread)[:, None])
         terms, columns = f"candidate_{param}", f"column_{param}"
@@ -131,7 +144,13 @@ class Builder:
 
         included = pm.CustomDist(
             names["included"],
-            logp=lambda value: pt.where(((value < 0) | (value > 1)).any(), -np.inf, inclusion.logp(value, pt.gammaln)) / len(pool) + pt.zeros(value.shape),
+            logp=lambda value: (
+                pt.where(
+                    ((value < 0) | (value > 1)).any(), -np.inf, inclusion.logp(value, pt.gammaln)
+                )
+                / len(pool)
+                + pt.zeros(value.shape)
+            ),
             random=lambda rng=None, size=None: inclusion.random(rng, size),
             support_point=lambda rv, size: pt.zeros(size, dtype="int64"),
             dtype="int64",
@@ -151,10 +170,15 @@ class Builder:
         matrix = pm.Data(names["candidates"], pool.matrix.astype(float), dims=(columns, "subject"))
 
         typical = moving < structure.n_typical
-        prior = self.defaults.centre[j] * typical, np.where(typical, self.defaults.spread[j], self.defaults.unit[j])
+        prior = (
+            self.defaults.centre[j] * typical,
+            np.where(typical, self.defaults.spread[j], self.defaults.unit[j]),
+        )
         regressors = Regressors(pool, slab, inclusion, always, *prior)
         places = [self.coefficients[at] for at in moving]
-        self.plans[j] = Plan(j, names, regressors, places, self.base.point.surrogate, structure.random)
+        self.plans[j] = Plan(
+            j, names, regressors, places, self.base.point.surrogate, structure.random
+        )
         included.owner.op.plan = effects.owner.op.plan = self.plans[j]
         at = pt.nonzero(is_in)[0]
         return effects[at] @ matrix[at], -effects[at] @ pt.constant(pool.centre / pool.spread)[at]
@@ -165,15 +189,21 @@ class Builder:
         columns = [mean + np.zeros(len(structure.design)) for mean in means]
         if self.plans:
             self.pymc.add_coord("every_param", structure.names)
-            expected = pm.Deterministic(self.name("expected"), pt.stack(columns, axis=1), dims=("subject", "every_param"))
+            expected = pm.Deterministic(
+                self.name("expected"), pt.stack(columns, axis=1), dims=("subject", "every_param")
+            )
             columns = [expected[:, j] for j in range(len(columns))]
         if not len(random):
             return {}
         chol = self._omega()[:, None] * self._correlation()
         if self.plans:
             chol = pm.Deterministic(self.name("chol"), chol)
-        transform = Conditioned.from_fit(self.base.point.surrogate, self.base.between_variance, random, structure.pattern)
-        phi = subject_values(self.name("phi"), pt.stack([columns[j] for j in random], axis=1), chol, transform)
+        transform = Conditioned.from_fit(
+            self.base.point.surrogate, self.base.between_variance, random, structure.pattern
+        )
+        phi = subject_values(
+            self.name("phi"), pt.stack([columns[j] for j in random], axis=1), chol, transform
+        )
         return {j: phi[:, at] for at, j in enumerate(random)}
 
     def _omega(self) -> Any:
@@ -199,7 +229,9 @@ class Builder:
             return np.eye(size)
         block_of = {j: block for block in structure.blocks for j in block}
         eta = self.model.checked_priors.lkj or LKJ
-        shape = np.array([eta + (len(block_of[k]) - 2 - block_of[k].index(k)) / 2 for k in structure.pairs[1]])
+        shape = np.array(
+            [eta + (len(block_of[k]) - 2 - block_of[k].index(k)) / 2 for k in structure.pairs[1]]
+        )
         partial = 2 * pm.Beta(self.name("partial_corr"), shape, shape, dims="pair") - 1
         rows, columns = np.searchsorted(structure.random, structure.pairs)
         entries = pt.zeros((size, size))[rows, columns].set(partial)
@@ -213,7 +245,9 @@ class Builder:
         reads, values = model.graphs.density.reads, arrays(rows)
         inputs = {key: pt.constant(value) for key, value in values.items()}
         for key in reads:
-            name = self.name({"subject": "subject_index"}.get(key, key).removeprefix("column ") + "_data")
+            name = self.name(
+                {"subject": "subject_index"}.get(key, key).removeprefix("column ") + "_data"
+            )
             inputs[key] = pm.Data(name, values[key], dims=None if key == "doses" else "obs")
         natural = {}
         for j, (name, param) in enumerate(model.params.items()):
@@ -231,9 +265,18 @@ class Builder:
             own = dict(zip(residual.params, others, strict=False))
             return residual.random(f if size is None else np.broadcast_to(f, size), own, rng)
 
-        others = [natural[key][0, 0] for key in residual.params] + [inputs["censored"], inputs["limit"]]
+        others = [natural[key][0, 0] for key in residual.params] + [
+            inputs["censored"],
+            inputs["limit"],
+        ]
         pm.CustomDist(
-            self.name("y"), curve, *others, logp=logp, random=random, observed=inputs["response"], dims="obs",
+            self.name("y"),
+            curve,
+            *others,
+            logp=logp,
+            random=random,
+            observed=inputs["response"],
+            dims="obs",
             class_name=residual.name.capitalize(),
         )
 
@@ -243,4 +286,8 @@ def _fresh_rngs(distribution: Any) -> dict[Any, Any]:
     from pytensor.graph.traversal import graph_inputs
     from pytensor.tensor.random.type import RandomGeneratorType
 
-    return {each: pt.random.shared_rng(seed=None) for each in graph_inputs([distribution]) if isinstance(each.type, RandomGeneratorType)}
+    return {
+        each: pt.random.shared_rng(seed=None)
+        for each in graph_inputs([distribution])
+        if isinstance(each.type, RandomGeneratorType)
+    }

@@ -53,7 +53,9 @@ class Collapsed:
         self._groups = []
         for terms, at in pool.by_width:
             if at.shape[1] == 1:
-                own = (regressors.squares @ (weight / weight.max()).astype(pool.matrix.dtype))[at, None] * weight.max()
+                own = (regressors.squares @ (weight / weight.max()).astype(pool.matrix.dtype))[
+                    at, None
+                ] * weight.max()
             else:
                 own = pool.gram(at, weight)
             self._groups.append((terms, at, own))
@@ -65,7 +67,9 @@ class Collapsed:
         precision, pulled = np.full(len(columns), 1 / given.slab), columns @ self._h
         precision[: len(given.always)] = given.prior_sd**-2
         pulled[: len(given.always)] += given.prior_mean / given.prior_sd**2
-        root = np.linalg.inv(np.linalg.cholesky(columns * self._weight @ columns.T + np.diag(precision))).T
+        root = np.linalg.inv(
+            np.linalg.cholesky(columns * self._weight @ columns.T + np.diag(precision))
+        ).T
         return root @ (pulled @ root), root
 
     def log_odds(self, support: list[int]) -> Array:
@@ -73,7 +77,9 @@ class Collapsed:
         given, pool = self._given, self._given.pool
         for term in support:
             if term not in self._with_term:
-                self._with_term[term] = pool.times((pool.matrix[pool.design.columns([term])] * self._weight).T)
+                self._with_term[term] = pool.times(
+                    (pool.matrix[pool.design.columns([term])] * self._weight).T
+                )
         cross = np.hstack([self._with_always, *(self._with_term[term] for term in support)])
         mean, root = self._posterior(support)
         score, explained = self._score - cross @ mean, cross @ root
@@ -125,7 +131,9 @@ class Collapsed:
         given = self._given
         at = given.pool.design.columns(support)
         mean = always @ given.always + slab[at] @ given.pool.matrix[at]
-        squares = (((always - given.prior_mean) / given.prior_sd) ** 2).sum() + slab @ slab / given.slab
+        squares = (
+            ((always - given.prior_mean) / given.prior_sd) ** 2
+        ).sum() + slab @ slab / given.slab
         included = np.zeros(len(given.pool))
         included[support] = 1
         likelihood = mean @ (self._h - self._weight * mean / 2)

@@ -15,6 +15,7 @@ from pmnlme.bayes.posterior import subject_draws, visited_effects
 from pmnlme.bayes.step import Plan
 from pmnlme.data.cells import Array
 from pmnlme.likelihood.population import Population
+from pmnlme.likelihood.tree import frame_to_dataset
 from pmnlme.model.candidates import describe_support
 
 _GROUPED = 0.8  # the correlation with a group's lead that makes a candidate a member
@@ -32,8 +33,17 @@ class Visits:
         at = design.labels.get_indexer(visited["label"].to_numpy()[own])
         effects = visited_effects(idata)[:, own].tocoo()
         rows, columns = effects.row, at[effects.col]
-        self.beta = csr_array((effects.data * self.pool.spread[columns], (rows, columns)), (effects.shape[0], len(design.labels)))
-        self.included = csr_array((np.ones(len(rows)), (rows, design.term_of[columns])), (effects.shape[0], len(self.pool))) > 0
+        self.beta = csr_array(
+            (effects.data * self.pool.spread[columns], (rows, columns)),
+            (effects.shape[0], len(design.labels)),
+        )
+        self.included = (
+            csr_array(
+                (np.ones(len(rows)), (rows, design.term_of[columns])),
+                (effects.shape[0], len(self.pool)),
+            )
+            > 0
+        )
 
     def conditional(self, sets: Array, population: Population, mean: Array, phi: Array) -> Array:
         """For each draw, each term's probability given everything else, with its effect integrated out."""
@@ -64,7 +74,9 @@ class Visits:
         pool, found = self.pool, []
         first, single = pool.design.bounds[:-1], pool.design.widths == 1
         free, counted = np.ones(len(pool), dtype=bool), self.included.tocsc()
-        for lead in np.argsort(-probability, kind="stable")[: np.count_nonzero(probability > _LEAST_LEAD)]:
+        for lead in np.argsort(-probability, kind="stable")[
+            : np.count_nonzero(probability > _LEAST_LEAD)
+        ]:
             if not free[lead]:
                 continue
             column = pool.matrix[first[lead]] - pool.matrix[first[lead]].mean()
@@ -78,7 +90,9 @@ class Visits:
                     "param": self.name,
                     "lead": terms[lead],
                     "size": len(members),
-                    "members": ", ".join(terms[members[np.argsort(-probability[members], kind="stable")]]),
+                    "members": ", ".join(
+                        terms[members[np.argsort(-probability[members], kind="stable")]]
+                    ),
                     "probability": by_chain.mean(),
                     "chain_range": np.ptp(by_chain),
                 }
@@ -86,7 +100,9 @@ class Visits:
         return found
 
 
-def inclusion_tables(idata: xr.DataTree, population: Population, plans: Mapping[str, Plan]) -> dict[str, xr.Dataset]:
+def inclusion_tables(
+    idata: xr.DataTree, population: Population, plans: Mapping[str, Plan]
+) -> dict[str, xr.Dataset]:
     """The groups `inclusion`, `groups` and `supports` of a posterior."""
     chains = idata["posterior"].sizes["chain"]
     visits = [Visits(idata, name, plan) for name, plan in plans.items()]
@@ -95,27 +111,48 @@ def inclusion_tables(idata: xr.DataTree, population: Population, plans: Mapping[
     for chain, sets in enumerate(np.arange(len(population)).reshape(chains, -1)):
         for at, batch in enumerate(subject_draws(idata, population, sets, size)):
             for each, total in zip(visits, totals, strict=True):
-                total[chain] += each.conditional(sets[at * size : (at + 1) * size], *batch).sum(axis=0) / len(sets)
+                total[chain] += each.conditional(sets[at * size : (at + 1) * size], *batch).sum(
+                    axis=0
+                ) / len(sets)
     labels = {
-        "param": ("candidate", np.repeat(list(plans), [len(each.pool) for each in visits]).astype(object)),
-        "covariate": ("candidate", np.concatenate([each.pool.design.terms.to_numpy(object) for each in visits])),
+        "param": (
+            "candidate",
+            np.repeat(list(plans), [len(each.pool) for each in visits]).astype(object),
+        ),
+        "covariate": (
+            "candidate",
+            np.concatenate([each.pool.design.terms.to_numpy(object) for each in visits]),
+        ),
     }
-    groups = [row for each, total in zip(visits, totals, strict=True) for row in each.groups(total.mean(axis=0), chains)]
+    groups = [
+        row
+        for each, total in zip(visits, totals, strict=True)
+        for row in each.groups(total.mean(axis=0), chains)
+    ]
     columns = ["param", "lead", "size", "members", "probability", "chain_range"]
-    ranked = pd.DataFrame(groups, columns=columns).sort_values("probability", ascending=False, ignore_index=True)
+    ranked = pd.DataFrame(groups, columns=columns).sort_values(
+        "probability", ascending=False, ignore_index=True
+    )
     return {
-        "inclusion": xr.Dataset({"probability": (("chain", "candidate"), np.hstack(totals))}, labels),
-        "groups": ranked.rename_axis("group").to_xarray(),
-        "supports": _supports(visits, chains).rename_axis("rank").to_xarray(),
+        "inclusion": xr.Dataset(
+            {"probability": (("chain", "candidate"), np.hstack(totals))}, labels
+        ),
+        "groups": frame_to_dataset(ranked.rename_axis("group")),
+        "supports": frame_to_dataset(_supports(visits, chains).rename_axis("rank")),
     }
 
 
 def _supports(visits: list[Visits], chains: int) -> pd.DataFrame:
     rows = [np.split(each.included.indices, each.included.indptr[1:-1]) for each in visits]
-    keys = [tuple(tuple(sorted(terms.tolist())) for terms in draw) for draw in zip(*rows, strict=True)]
+    keys = [
+        tuple(tuple(sorted(terms.tolist())) for terms in draw) for draw in zip(*rows, strict=True)
+    ]
     found = []
     for key, _ in Counter(keys).most_common(_SUPPORTS):
         by_chain = np.array([each == key for each in keys]).reshape(chains, -1).mean(axis=1)
-        names = {each.name: list(each.pool.design.terms[list(terms)]) for each, terms in zip(visits, key, strict=True)}
+        names = {
+            each.name: list(each.pool.design.terms[list(terms)])
+            for each, terms in zip(visits, key, strict=True)
+        }
         found.append((describe_support(names), by_chain.mean(), np.ptp(by_chain)))
     return pd.DataFrame(found, columns=["covariates", "probability", "chain_range"])

@@ -19,7 +19,9 @@ def by_observation(idata: xr.DataTree, population: Population) -> Array:
     return np.vstack([pointwise(phi.T).T for _, _, phi in subject_draws(idata, population)])
 
 
-def by_subject(idata: xr.DataTree, population: Population, base: Maximum, progress: Progress) -> Array:
+def by_subject(
+    idata: xr.DataTree, population: Population, base: Maximum, progress: Progress
+) -> Array:
     """The log-likelihood of each subject with its own values integrated out: (draw, subject)."""
     everyone, surface = np.arange(len(base.levels)), base.surface
     levels, found = base.levels.clip(min=1), list[Array]()
@@ -36,4 +38,6 @@ def by_subject(idata: xr.DataTree, population: Population, base: Maximum, progre
 def replicates(idata: xr.DataTree, population: Population, rng: np.random.Generator) -> Array:
     """New responses of the same subjects: (draw, obs)."""
     model = population.model
-    return np.vstack([model.draw(model.rows, phi, rng)[1] for _, _, phi in subject_draws(idata, population)])
+    return np.vstack(
+        [model.draw(model.rows, phi, rng)[1] for _, _, phi in subject_draws(idata, population)]
+    )

@@ -12,25 +12,30 @@ from scipy.sparse import csr_array, hstack
 from pmnlme.bayes.names import variable_name
 from pmnlme.data.cells import Array
 from pmnlme.likelihood.population import Population
-from pmnlme.model.model import Model
+from pmnlme.model.model import Detached, Model
 
 if TYPE_CHECKING:
     from xarray import DataTree
 
 # A DataTree holds only arrays and text, so its model is found through a token in its attributes.
-_MODELS: dict[str, Model] = {}
+_MODELS: dict[str, Model | Detached] = {}
 
 
-def remember(idata: "DataTree", model: Model) -> None:
+def remember(idata: "DataTree", model: Model | Detached) -> None:
     """Tie a model to a posterior, and to its copies for as long as the original lives."""
     idata.attrs["model_token"] = token = uuid.uuid4().hex
     _MODELS[token] = model
     weakref.finalize(idata, _MODELS.pop, token, None)
 
 
-def model_of(idata: "DataTree") -> Model | None:
-    """The model that a posterior was drawn from, if this process knows it."""
-    return _MODELS.get(idata.attrs.get("model_token", ""))
+def origin_of(idata: "DataTree") -> Model | Detached:
+    """The model that a posterior was drawn from."""
+    if (token := idata.attrs.get("model_token")) not in _MODELS:
+        raise ValueError(
+            "This needs a posterior as pmnlme's sample or load returned it, and still holds it. "
+            "Keep posteriors between runs with pmnlme's save."
+        )
+    return _MODELS[token]
 
 
 def flat(idata: "DataTree", name: str, group: str = "posterior") -> Array:
@@ -62,7 +67,9 @@ def population_of(idata: "DataTree", model: Model) -> Population:
     beta = csr_array(draws("beta")[:, : len(effects)] if len(effects) else np.zeros((count, 0)))
     if "effects" in idata.children:
         visited = idata["effects"].to_dataset()
-        params, labels, terms = (visited[key].to_numpy().astype(object) for key in ("param", "label", "covariate"))
+        params, labels, terms = (
+            visited[key].to_numpy().astype(object) for key in ("param", "label", "covariate")
+        )
         beta = csr_array(hstack([beta, visited_effects(idata)]))
         effects = pd.MultiIndex.from_arrays(
             [[*effects.get_level_values(0), *params], [*effects.get_level_values(1), *labels]]

@@ -18,7 +18,9 @@ from pmnlme.model.running import Progress
 _SHOWN = 0.05  # the share of draws that earns a candidate a place in `beta`
 
 
-def run(builder: Builder, rng: np.random.Generator, chains: int, options: dict[str, Any]) -> xr.DataTree:
+def run(
+    builder: Builder, rng: np.random.Generator, chains: int, options: dict[str, Any]
+) -> xr.DataTree:
     """Sample, keeping only the few non-zero effects of each draw."""
     model, dense = builder.pymc, {builder.name("expected"), builder.name("chol")}
     with model:
@@ -26,11 +28,19 @@ def run(builder: Builder, rng: np.random.Generator, chains: int, options: dict[s
             pool, name = plan.regressors.pool, builder.name(f"beta_{builder.structure.names[j]}")
             dense |= {name, plan.names["included"], plan.names["slab"]}
             at, room = pt.nonzero(model[name])[0], min(pool.matrix.shape)
-            pm.Deterministic(f"{name} which", pt.full((room,), -1, "int32")[: at.size].set(at.astype("int32")))
+            pm.Deterministic(
+                f"{name} which", pt.full((room,), -1, "int32")[: at.size].set(at.astype("int32"))
+            )
             pm.Deterministic(f"{name} value", pt.zeros(room)[: at.size].set(model[name][at]))
-        kept = [each.name for each in [*model.free_RVs, *model.deterministics] if each.name not in dense]
+        kept = [
+            each.name for each in [*model.free_RVs, *model.deterministics] if each.name not in dense
+        ]
         # nutpie takes one start and scatters its chains around it.
-        starts = [_start(builder, rng, 2.0) for _ in range(chains)] if builder.plans else _start(builder, rng, 0)
+        starts = (
+            [_start(builder, rng, 2.0) for _ in range(chains)]
+            if builder.plans
+            else _start(builder, rng, 0)
+        )
         settings = {"initvals": starts, "var_names": kept, "compute_convergence_checks": False}
         if builder.plans:
             settings["step"] = _nuts(builder, starts, options)
@@ -42,16 +52,31 @@ def _nuts(builder: Builder, starts: Any, options: dict[str, Any]) -> Any:
     from pymc.step_methods.hmc.quadpotential import QuadPotentialDiagAdapt
 
     model = builder.pymc
-    variables = [model.rvs_to_values[each] for each in model.free_RVs if not hasattr(each.owner.op, "plan")]
-    point = pm.initial_point.make_initial_point_fn(model=model, overrides=starts[0], jitter_rvs=set(), return_transformed=True)(0)
-    variance = {each.name: np.full(point[each.name].shape, 1.0 if each.ndim == 2 else 0.01) for each in variables}
-    errors = np.diag(np.linalg.solve(builder.to_user, builder.structure.to_user) @ builder.covariance @ np.linalg.solve(builder.to_user, builder.structure.to_user).T)
+    variables = [
+        model.rvs_to_values[each] for each in model.free_RVs if not hasattr(each.owner.op, "plan")
+    ]
+    point = pm.initial_point.make_initial_point_fn(
+        model=model, overrides=starts[0], jitter_rvs=set(), return_transformed=True
+    )(0)
+    variance = {
+        each.name: np.full(point[each.name].shape, 1.0 if each.ndim == 2 else 0.01)
+        for each in variables
+    }
+    errors = np.diag(
+        np.linalg.solve(builder.to_user, builder.structure.to_user)
+        @ builder.covariance
+        @ np.linalg.solve(builder.to_user, builder.structure.to_user).T
+    )
     for place, error in zip(builder.coefficients, errors, strict=True):
         if place.variable in variance:
             variance[place.variable][place.index] = error
-    mean, diagonal = (np.concatenate([each[v.name].ravel() for v in variables]) for each in (point, variance))
+    mean, diagonal = (
+        np.concatenate([each[v.name].ravel() for v in variables]) for each in (point, variance)
+    )
     potential = QuadPotentialDiagAdapt(len(mean), mean, diagonal, 10)
-    tuning = options.pop("nuts", {}) | ({"target_accept": options.pop("target_accept")} if "target_accept" in options else {})
+    tuning = options.pop("nuts", {}) | (
+        {"target_accept": options.pop("target_accept")} if "target_accept" in options else {}
+    )
     return pm.NUTS(variables, potential=potential, initial_point=point, **tuning)
 
 
@@ -68,18 +93,29 @@ def _start(builder: Builder, rng: np.random.Generator, scatter: float) -> dict[s
         margin = 0.02 * min(high - low, abs(value))
         return np.clip(value, low + margin, high - margin)
 
-    for place, label, value in zip(builder.coefficients, structure.coef_labels, values, strict=True):
+    for place, label, value in zip(
+        builder.coefficients, structure.coef_labels, values, strict=True
+    ):
         value = within(label, place.natural.natural(value) if place.natural else value)
-        start[place.variable] = np.append(start.get(place.variable, []), value) if place.index else value
+        start[place.variable] = (
+            np.append(start.get(place.variable, []), value) if place.index else value
+        )
     names = [structure.names[j] for j in structure.random]
     omega = np.sqrt(builder.base.between_variance[structure.random])
     omega *= np.exp(scatter * rng.standard_normal(len(names)) / np.sqrt(2 * len(structure.design)))
     start[builder.name("omega")] = omega
-    start |= {builder.name(f"omega_{name}"): within(f"omega[{name}]", sd) for name, sd in zip(names, omega, strict=True)}
+    start |= {
+        builder.name(f"omega_{name}"): within(f"omega[{name}]", sd)
+        for name, sd in zip(names, omega, strict=True)
+    }
     for plan in builder.plans.values():
         pool = plan.regressors.pool
-        start[plan.names["included"]] = (rng.random(len(pool)) < 1 / (len(pool) + 1)).astype(np.int64)
-        start[plan.names["slab"]] = 0.01 * np.sqrt(plan.regressors.slab) * rng.standard_normal(len(pool.matrix))
+        start[plan.names["included"]] = (rng.random(len(pool)) < 1 / (len(pool) + 1)).astype(
+            np.int64
+        )
+        start[plan.names["slab"]] = (
+            0.01 * np.sqrt(plan.regressors.slab) * rng.standard_normal(len(pool.matrix))
+        )
     free = {each.name for each in builder.pymc.free_RVs}
     return {name: np.asarray(value) for name, value in start.items() if name in free}
 
@@ -103,9 +139,20 @@ def finish(
             idata[group] = table
     if builder.candidates.set_aside:
         reasons = builder.candidates.set_aside
-        idata["set_aside"] = xr.Dataset({"reason": ("covariate", np.array(list(reasons.values()), object))}, {"covariate": np.array(list(reasons), object)})
+        idata["set_aside"] = xr.Dataset(
+            {"reason": ("covariate", np.array(list(reasons.values()), object))},
+            {"covariate": np.array(list(reasons), object)},
+        )
+    if held := model.held_values:
+        idata["held"] = xr.Dataset(
+            {"value": ("quantity", np.array(list(held.values()), float))},
+            {"quantity": np.array(list(held), object)},
+        )
     sizes = idata["posterior"].sizes
-    coords = {"chain": idata["posterior"]["chain"].to_numpy(), "draw": idata["posterior"]["draw"].to_numpy()}
+    coords = {
+        "chain": idata["posterior"]["chain"].to_numpy(),
+        "draw": idata["posterior"]["draw"].to_numpy(),
+    }
 
     def add(group: str, values: Array, dim: str) -> None:
         labels = {dim: np.array(builder.pymc.coords[dim])}
@@ -113,7 +160,11 @@ def finish(
         idata[group] = xr.Dataset({name: (("chain", "draw", dim), shaped)}, coords | labels)
 
     if log_likelihood == "subject":
-        add("log_likelihood", likelihoods.by_subject(idata, population, builder.base, progress), "subject")
+        add(
+            "log_likelihood",
+            likelihoods.by_subject(idata, population, builder.base, progress),
+            "subject",
+        )
     elif log_likelihood:
         add("log_likelihood", likelihoods.by_observation(idata, population), "obs")
     if posterior_predictive:
@@ -127,7 +178,11 @@ def finish(
 def _quantities(idata: xr.DataTree, builder: Builder) -> list[str]:
     """The posterior variables that `summary` shows, in its order."""
     model = builder.model
-    names = [*model.template.params, *map(builder.name, ("beta", "omega", "corr")), *model.observation.params]
+    names = [
+        *model.template.params,
+        *map(builder.name, ("beta", "omega", "corr")),
+        *model.observation.params,
+    ]
     return [name for name in names if name in idata["posterior"]]
 
 
@@ -143,24 +198,48 @@ def _gather_effects(idata: xr.DataTree, builder: Builder) -> None:
         at, columns = at[..., :used], np.unique(at[at >= 0])
         which.append(np.where(at >= 0, len(visited) + np.searchsorted(columns, at), -1))
         value.append(posterior[keys[1]].to_numpy()[..., :used])
-        visited += zip([param] * len(columns), design.labels[columns], design.terms[design.term_of[columns]], strict=True)
+        visited += zip(
+            [param] * len(columns),
+            design.labels[columns],
+            design.terms[design.term_of[columns]],
+            strict=True,
+        )
         dropped += [dim for key in keys for dim in posterior[key].dims[2:]]
     dims, labels = ("chain", "draw", "slot"), np.array(visited, dtype=object).reshape(-1, 3)
     idata["effects"] = xr.Dataset(
-        {"which": (dims, np.concatenate(which, axis=2)), "value": (dims, np.concatenate(value, axis=2))},
+        {
+            "which": (dims, np.concatenate(which, axis=2)),
+            "value": (dims, np.concatenate(value, axis=2)),
+        },
         {key: ("visited", labels[:, at]) for at, key in enumerate(("param", "label", "covariate"))},
     )
     effects, name = visited_effects(idata), builder.name("beta")
     shown = np.flatnonzero((effects != 0).mean(axis=0) >= _SHOWN)
     draws = effects[:, shown].toarray().reshape(*which[0].shape[:2], len(shown))
-    beta = xr.DataArray(draws, dims=("chain", "draw", "effect"), coords={"effect": [f"{p}, {x}" for p, x, _ in labels[shown]]})
+    beta = xr.DataArray(
+        draws,
+        dims=("chain", "draw", "effect"),
+        coords={"effect": [f"{p}, {x}" for p, x, _ in labels[shown]]},
+    )
     posterior = posterior.drop_dims(dropped)
     if len(shown):
-        beta = xr.concat([posterior[name], beta.assign_coords(chain=posterior["chain"], draw=posterior["draw"])], "effect") if name in posterior else beta
+        beta = (
+            xr.concat(
+                [
+                    posterior[name],
+                    beta.assign_coords(chain=posterior["chain"], draw=posterior["draw"]),
+                ],
+                "effect",
+            )
+            if name in posterior
+            else beta
+        )
         posterior = posterior.drop_dims("effect", errors="ignore").assign({name: beta})
     idata["posterior"] = posterior
     constant = idata["constant_data"].to_dataset()
-    idata["constant_data"] = constant.drop_dims([f"column_{builder.structure.names[j]}" for j in builder.plans])
+    idata["constant_data"] = constant.drop_dims(
+        [f"column_{builder.structure.names[j]}" for j in builder.plans]
+    )
 
 
 def _check(idata: xr.DataTree) -> None:
@@ -175,6 +254,8 @@ def _check(idata: xr.DataTree) -> None:
         if high := [name for name, value in found.items() if (value > 1.02).any()]:
             problems.append(f"R-hat is above 1.02 for {listing(high)}; try more draws.")
     if "groups" in idata.children and (idata["groups"]["chain_range"] > 0.15).any():
-        problems.append("The chains disagree on which candidates are in; see inclusion_groups, and try more draws.")
+        problems.append(
+            "The chains disagree on which candidates are in; see inclusion_groups, and try more draws."
+        )
     if problems:
         warnings.warn(" ".join(problems), stacklevel=4)

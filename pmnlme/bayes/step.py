@@ -57,7 +57,9 @@ class SpikeSlabStep(BlockedStep):
     name = "spike_slab"
     stats_dtypes_shapes: ClassVar = {"support_accepted": (np.float64, [])}
 
-    def __init__(self, vars: Sequence[Any], *, model: Any = None, rng: Any = None, **_: Any) -> None:
+    def __init__(
+        self, vars: Sequence[Any], *, model: Any = None, rng: Any = None, **_: Any
+    ) -> None:
         model = modelcontext(model)
         variables = [model.values_to_rvs.get(each, each) for each in vars]
         self.vars = [model.rvs_to_values[each] for each in variables]
@@ -67,7 +69,9 @@ class SpikeSlabStep(BlockedStep):
         names = self._updates[0].plan.names
         shown = [model[names[key]] for key in ("expected", "chol") if names[key] in model]
         outputs = [model.logp(), *model.replace_rvs_by_values(shown)]
-        self._evaluate = model.compile_fn(outputs, inputs=model.value_vars, on_unused_input="ignore")
+        self._evaluate = model.compile_fn(
+            outputs, inputs=model.value_vars, on_unused_input="ignore"
+        )
 
     @staticmethod
     def competence(var: Any, has_grad: bool) -> Competence:
@@ -117,10 +121,17 @@ class _Update:
             if each.variable in free
         ]
         self._transform = self._latent = None
-        if (phi := free.get(names["phi"])) is not None and isinstance(model.rvs_to_transforms[phi], Conditioned):
-            self._transform, self._latent = model.rvs_to_transforms[phi], model.rvs_to_values[phi].name
+        if (phi := free.get(names["phi"])) is not None and isinstance(
+            model.rvs_to_transforms[phi], Conditioned
+        ):
+            self._transform, self._latent = (
+                model.rvs_to_transforms[phi],
+                model.rvs_to_values[phi].name,
+            )
 
-    def propose(self, point: Point, mean: Array, chol: Array, rng: np.random.Generator) -> tuple[Point, float]:
+    def propose(
+        self, point: Point, mean: Array, chol: Array, rng: np.random.Generator
+    ) -> tuple[Point, float]:
         """A new point, and the log of the ratio that turns the model's ratio into Hastings'."""
         plan, j, random = self.plan, self.plan.param, self.plan.random
         names, given = plan.names, self._regressors
@@ -128,22 +139,31 @@ class _Update:
         omega[np.ix_(random, random)] = chol @ chol.T
         phi = None
         if self._transform is not None and self._latent is not None:
-            phi = np.column_stack(self._transform.to_phi(point[self._latent], mean[:, random], chol))
+            phi = np.column_stack(
+                self._transform.to_phi(point[self._latent], mean[:, random], chol)
+            )
         # The imitation is anchored where nothing that this move changes can reach it.
         anchor = mean.copy()
         anchor[:, j] = plan.surrogate.mean[:, j]
         if phi is not None and j in random and rng.random() < _HELD_SHARE:
-            near = Surrogate.from_moments(anchor, omega, random, phi, np.zeros((len(phi), *chol.shape)))
+            near = Surrogate.from_moments(
+                anchor, omega, random, phi, np.zeros((len(phi), *chol.shape))
+            )
         else:
             near = plan.surrogate.moved(anchor, omega)
         weight = np.nan_to_num(near.weight[:, j, j]).clip(min=1e-3 * near.informed[j] + 1e-300)
 
         support = np.flatnonzero(point[names["included"]]).tolist()
         stored = [point[name][index] for name, index, _ in self._coefficients]
-        mapped = [each[2].to_working(value) for each, value in zip(self._coefficients, stored, strict=True)]
+        mapped = [
+            each[2].to_working(value)
+            for each, value in zip(self._coefficients, stored, strict=True)
+        ]
         always, at = np.array([each[0] for each in mapped]), given.pool.design.columns(support)
         rest = mean[:, j] - always @ given.always - point[names["slab"]][at] @ given.pool.matrix[at]
-        collapsed = Collapsed(given, np.nan_to_num(near.slope[:, j]) + weight * (anchor[:, j] - rest), weight)
+        collapsed = Collapsed(
+            given, np.nan_to_num(near.slope[:, j]) + weight * (anchor[:, j] - rest), weight
+        )
         correction, before = collapsed.log_density(support, always, point[names["slab"]])
 
         for _ in range(_MOVES):
@@ -153,7 +173,9 @@ class _Update:
         included = np.zeros_like(point[names["included"]])
         included[support] = 1
         proposal = point | {names["included"]: included, names["slab"]: slab}
-        for (name, index, mapping), working, old in zip(self._coefficients, always, mapped, strict=True):
+        for (name, index, mapping), working, old in zip(
+            self._coefficients, always, mapped, strict=True
+        ):
             proposal[name] = np.array(proposal[name])
             proposal[name][index] = mapping.to_value(working)
             correction += old[1] - mapping.to_working(proposal[name][index])[1]
@@ -162,7 +184,9 @@ class _Update:
             moved[:, j] += after - before
             follows = (random == j) - np.nan_to_num(near.weight[:, j]) @ omega[:, random]
             phi += follows * (after - before)[:, None]
-            proposal[self._latent] = np.column_stack(self._transform.to_latent(phi, moved[:, random], chol))
+            proposal[self._latent] = np.column_stack(
+                self._transform.to_latent(phi, moved[:, random], chol)
+            )
         return proposal, correction - density
 
 
@@ -179,8 +203,14 @@ def _mapping(model: Any, coefficient: Coefficient) -> _Mapping:
     if param is None:
         return _Mapping(lambda value: (value, 0.0), lambda working: working)
     transform, x = model.rvs_to_transforms[variable], pt.dscalar()
-    working = param.symbolic_working(x if transform is None else transform.backward(x, *variable.owner.inputs))
-    value = param.symbolic(x) if transform is None else transform.forward(param.symbolic(x), *variable.owner.inputs)
+    working = param.symbolic_working(
+        x if transform is None else transform.backward(x, *variable.owner.inputs)
+    )
+    value = (
+        param.symbolic(x)
+        if transform is None
+        else transform.forward(param.symbolic(x), *variable.owner.inputs)
+    )
     outputs = [working, pt.log(pt.abs(pt.grad(working, x)))], value
     return _Mapping(*(pytensor.function([x], each, mode="FAST_COMPILE") for each in outputs))
 

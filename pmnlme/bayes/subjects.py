@@ -18,7 +18,9 @@ from pmnlme.data.cells import Array
 from pmnlme.likelihood.surrogate import Surrogate
 
 
-def _walk(mean: Any, chol: Any, pattern: Array, value: Callable[[int, Any, Any], Any]) -> Iterator[tuple[Any, Any, Any]]:
+def _walk(
+    mean: Any, chol: Any, pattern: Array, value: Callable[[int, Any, Any], Any]
+) -> Iterator[tuple[Any, Any, Any]]:
     """Visit the effects in order, yielding each one's conditional mean, sd and `value`."""
     standard: list[Any] = []
     for j in range(len(pattern)):
@@ -43,8 +45,12 @@ class Conditioned(Transform):
         """From the surrogate of a fit, given a variance for each parameter."""
         there = near.moved(near.mean, np.diag(variance * np.diag(pattern)))
         variance = variance[random]
-        share = np.nan_to_num(np.einsum("njj->nj", there.weight)[:, random] * variance).clip(0, 1 - 1e-12)
-        anchor = there.mean[:, random] + variance * np.nan_to_num(there.slope[:, random]) / share.clip(min=0.1)
+        share = np.nan_to_num(np.einsum("njj->nj", there.weight)[:, random] * variance).clip(
+            0, 1 - 1e-12
+        )
+        anchor = there.mean[:, random] + variance * np.nan_to_num(
+            there.slope[:, random]
+        ) / share.clip(min=0.1)
         return cls(anchor, share / (1 - share) / variance, pattern[np.ix_(random, random)])
 
     def _blend(self, j: int, centre: Any, sd: Any) -> tuple[Any, Any]:
@@ -54,7 +60,9 @@ class Conditioned(Transform):
     def to_latent(self, phi: Any, mean: Any, chol: Any) -> list[Any]:
         """The columns that the sampler sees; for NumPy or PyTensor."""
         columns = []
-        for j, (centre, sd, value) in enumerate(_walk(mean, chol, self.pattern, lambda j, *_: phi[:, j])):
+        for j, (centre, sd, value) in enumerate(
+            _walk(mean, chol, self.pattern, lambda j, *_: phi[:, j])
+        ):
             location, scale = self._blend(j, centre, sd)
             columns.append((value - location) / scale)
         return columns
@@ -79,7 +87,9 @@ class Conditioned(Transform):
     def log_jac_det(self, value: Any, *inputs: Any) -> Any:
         """The map is triangular."""
         chol = inputs[-1]
-        return sum(pt.log(self._blend(j, 0.0, chol[j, j])[1]).sum() for j in range(len(self.pattern)))
+        return sum(
+            pt.log(self._blend(j, 0.0, chol[j, j])[1]).sum() for j in range(len(self.pattern))
+        )
 
 
 def subject_values(name: str, mean: Any, chol: Any, transform: Conditioned) -> Any:

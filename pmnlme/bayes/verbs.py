@@ -72,7 +72,9 @@ def sample(
         effects and the candidates that are in at least 5% of the draws, with zeros in the rest.
     """
     if log_likelihood not in ("observation", "subject", None):
-        raise ValueError(f"log_likelihood must be 'observation', 'subject' or None, not {log_likelihood!r}.")
+        raise ValueError(
+            f"log_likelihood must be 'observation', 'subject' or None, not {log_likelihood!r}."
+        )
     from pmnlme.bayes import sampling
     from pmnlme.bayes.build import Builder
 

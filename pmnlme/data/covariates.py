@@ -1,9 +1,8 @@
 """Find a column wherever the user put it, with one value for each subject."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
-from typing import Self
 
 import numpy as np
 import pandas as pd

@@ -67,6 +67,12 @@ class Design:
         """The term of each column."""
         return np.repeat(np.arange(len(self.terms)), self.widths)
 
+    @property
+    def columns_read(self) -> list[str]:
+        """The data columns that the terms are made from."""
+        inside = {name for term in self.formulas.values() for name in term.columns}
+        return [*self.terms.difference(list(self.formulas)), *sorted(inside)]
+
     def columns(self, terms: Sequence[int] | Array) -> Array:
         """The columns of these terms, in the order given."""
         widths = self.widths[np.asarray(terms, dtype=int)]

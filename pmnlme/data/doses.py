@@ -18,12 +18,13 @@ class Schedule:
     """Every dose, sorted by period and time.
 
     A period is a run of one subject's records between two resets. Period ``p`` starts at
-    ``origin[p]`` and owns ``doses[bounds[p]:bounds[p + 1]]``.
+    ``origin[p]``, is of ``subject[p]``, and owns ``doses[bounds[p]:bounds[p + 1]]``.
     """
 
     doses: Array
     bounds: Array
     origin: Array
+    subject: Array
     measured_in: int | None = None
 
     @cached_property
@@ -71,7 +72,7 @@ def _merge(
 
 
 def expand_records(
-    opens: Array, time: Array, doses: Array, additional: Array, spacing: Array
+    opens: Array, subject: Array, time: Array, doses: Array, additional: Array, spacing: Array
 ) -> tuple[Schedule, Array, Array]:
     """Build the schedule from records in file order.
 
@@ -96,14 +97,15 @@ def expand_records(
         period[source], expanded[:, TIME], rank, period, time, np.arange(len(time))
     )
     bounds = np.searchsorted(period[source][order], np.arange(opens.sum() + 1))
-    return Schedule(expanded[order], bounds, time[opens]), period, last
+    return Schedule(expanded[order], bounds, time[opens], subject[opens]), period, last
 
 
 def single_doses(amount: Array, first_time: Array) -> Schedule:
     """One bolus for each subject, at time 0 into the first compartment."""
     doses = np.zeros((len(amount), 6))
     doses[:, AMOUNT], doses[:, COMPARTMENT] = amount, 1
-    return Schedule(doses, np.arange(len(amount) + 1), np.minimum(first_time, 0.0))
+    bounds = np.arange(len(amount) + 1)
+    return Schedule(doses, bounds, np.minimum(first_time, 0.0), bounds[:-1])
 
 
 def no_doses(first_time: Array) -> Schedule:

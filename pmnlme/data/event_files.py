@@ -33,7 +33,9 @@ def read_events(path: str | PathLike[str]) -> pd.DataFrame:
             if {"ID", "TIME"} <= {name.upper().lstrip("#") for name in names}:
                 header = names
         elif not _COMMENT.match(line) and any(cells := _cells(line, separator)) and cells != header:
-            if not _is_flagged(cells[0]) and (len(cells) < len(_trim(header)) or any(cells[len(header) :])):
+            if not _is_flagged(cells[0]) and (
+                len(cells) < len(_trim(header)) or any(cells[len(header) :])
+            ):
                 raise ValueError(
                     f"Line {number} of {path} has {len(cells)} cells, but the header has "
                     f"{len(header)}: {line[:80]!r}. Write '.' for a missing value, use '.' as the "
@@ -41,14 +43,21 @@ def read_events(path: str | PathLike[str]) -> pd.DataFrame:
                 )
             records[number] = (cells + [""] * len(header))[: len(header)]
     if not header:
-        raise ValueError(f"{path} has no header line that names ID and TIME. It begins {listing(lines[:2])}.")
-    table = pd.DataFrame(list(records.values()), pd.Index(list(records), name="line"), header, dtype="str")
+        raise ValueError(
+            f"{path} has no header line that names ID and TIME. It begins {listing(lines[:2])}."
+        )
+    table = pd.DataFrame(
+        list(records.values()), pd.Index(list(records), name="line"), header, dtype="str"
+    )
     return table.loc[:, table.columns != ""]
 
 
 def _cells(line: str, separator: str) -> list[str]:
     line = line.strip() if separator == " " else line
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+    return [
+        cell.strip()
+        for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    ]
 
 
 def _trim(header: list[str]) -> list[str]:

@@ -10,7 +10,7 @@ from pmnlme.data.cells import Array, listing, tidy, to_labels, to_numbers, unkno
 from pmnlme.data.doses import Schedule, expand_records
 
 _NUMERIC = ("TIME", "AMT", "EVID", "MDV", "CMT", "RATE", "DUR", "ADDL", "II", "SS")
-_KNOWN = ("ID", "DV", "CENS", "LIMIT", "C", *_NUMERIC)
+EVENT_COLUMNS = ("ID", "DV", "CENS", "LIMIT", "C", *_NUMERIC)
 _UNSUPPORTED = {
     r"DATE|DAT[123]": "Put the elapsed time in TIME, and drop it.",
     r"TINF|INFDUR": "Call it DUR if it is the duration of the infusion.",
@@ -24,21 +24,33 @@ class Events:
 
     def __init__(self, table: pd.DataFrame) -> None:
         if not isinstance(table, pd.DataFrame):
-            raise ValueError(f"Event records must be a table or a path, not {type(table).__name__}.")
-        table = table.rename(columns=lambda name: re.sub(r"^\s*[#@]\s*(?=ID\s*$)", "", str(name), flags=re.I).strip())
+            raise ValueError(
+                f"Event records must be a table or a path, not {type(table).__name__}."
+            )
+        table = table.rename(
+            columns=lambda name: re.sub(r"^\s*[#@]\s*(?=ID\s*$)", "", str(name), flags=re.I).strip()
+        )
         upper = table.columns.str.upper()
-        if (twice := upper.duplicated(keep=False) & upper.isin(_KNOWN)).any():
-            raise ValueError(f"The columns {listing(table.columns[twice])} mean the same. Keep one.")
-        self.names = {key: name for key, name in zip(upper, table.columns, strict=True) if key in _KNOWN}
+        if (twice := upper.duplicated(keep=False) & upper.isin(EVENT_COLUMNS)).any():
+            raise ValueError(
+                f"The columns {listing(table.columns[twice])} mean the same. Keep one."
+            )
+        self.names = {
+            key: name
+            for key, name in zip(upper, table.columns, strict=True)
+            if key in EVENT_COLUMNS
+        }
         for key in ("ID", "TIME", "DV"):
             if key not in self.names:
                 raise unknown_column(key, table.columns)
         lead = table.iloc[:, 0].astype("str").str.strip()
         comment = lead.str.match(r"[#@]", na=False) | lead.str.fullmatch(r"C( .*)?", na=False) & (
             upper[0] != "ID" or self._others_are_numbers(lead)
-        ) & (upper[0] in _KNOWN)
+        ) & (upper[0] in EVENT_COLUMNS)
         if "C" in self.names:
-            comment |= tidy(table[self.names["C"]]).astype("str").str.upper().str.startswith("C", na=False)
+            comment |= (
+                tidy(table[self.names["C"]]).astype("str").str.upper().str.startswith("C", na=False)
+            )
         used = [name for key, name in self.names.items() if key != "C"]
         blank = table[used].apply(tidy).isna().all(axis=1)
         self.table = table[~(comment | blank).to_numpy()]
@@ -53,18 +65,27 @@ class Events:
         return bool(pd.to_numeric(others, errors="coerce").notna().all())
 
     def _numbers(self, key: str) -> Array:
-        return to_numbers(self.table[self.names[key]]) if key in self.names else np.full(len(self.table), np.nan)
+        return (
+            to_numbers(self.table[self.names[key]])
+            if key in self.names
+            else np.full(len(self.table), np.nan)
+        )
 
     def _refuse(self, where: Array, problem: str, table: pd.DataFrame | None = None) -> None:
         if where.any():
             rows = (self.table if table is None else table)[where]
             subjects = to_labels(rows[self.names["ID"]]).unique()
-            raise ValueError(f"Records {listing(rows.index)} (subjects {listing(subjects)}): {problem}")
+            raise ValueError(
+                f"Records {listing(rows.index)} (subjects {listing(subjects)}): {problem}"
+            )
 
     def _check_columns(self) -> None:
         for name in self.table.columns:
             for pattern, mend in _UNSUPPORTED.items():
-                if re.fullmatch(pattern, name.upper()) and (to_labels(self.table[name]).dropna() != "0").any():
+                if (
+                    re.fullmatch(pattern, name.upper())
+                    and (to_labels(self.table[name]).dropna() != "0").any()
+                ):
                     raise ValueError(f"Column {name!r} is not supported. {mend}")
 
     def _classify(self) -> None:
@@ -94,15 +115,33 @@ class Events:
         )
         amount = np.where(endless, v["RATE"], v["AMT"])
         duration = np.where(by_rate, amount / np.where(by_rate, v["RATE"], 1), v["DUR"])
-        refuse(by_rate & (v["DUR"] > 0) & ~np.isclose(duration, v["DUR"], rtol=1e-3), "RATE and DUR disagree.")
+        refuse(
+            by_rate & (v["DUR"] > 0) & ~np.isclose(duration, v["DUR"], rtol=1e-3),
+            "RATE and DUR disagree.",
+        )
         repeats = ((v["ADDL"] > 0) | (v["SS"] > 0)) & ~endless
         refuse(repeats & (v["II"] == 0), "ADDL and SS need an interval in II.")
-        refuse(endless & ((v["II"] > 0) | (v["ADDL"] > 0)), "a constant infusion at steady state has no II or ADDL.")
-        refuse(dose & (v["II"] > 0) & {"ADDL", "SS"}.isdisjoint(self.names), "II is set, but there is no ADDL or SS column.")
+        refuse(
+            endless & ((v["II"] > 0) | (v["ADDL"] > 0)),
+            "a constant infusion at steady state has no II or ADDL.",
+        )
+        refuse(
+            dose & (v["II"] > 0) & {"ADDL", "SS"}.isdisjoint(self.names),
+            "II is set, but there is no ADDL or SS column.",
+        )
 
         # A constant infusion at steady state is an endless run of unit infusions that ends now.
         interval = np.where(endless, 1.0, v["II"] * (v["SS"] > 0))
-        self._doses = np.column_stack([v["TIME"] - endless, amount, duration, by_rate & ~endless, interval, np.maximum(v["CMT"], 1)])
+        self._doses = np.column_stack(
+            [
+                v["TIME"] - endless,
+                amount,
+                duration,
+                by_rate & ~endless,
+                interval,
+                np.maximum(v["CMT"], 1),
+            ]
+        )
         self._reset, self._steady = evid >= 3, v["SS"] == 1
         self.samples = evid == 0
         self.seen = self.samples & (v["MDV"] == 0)
@@ -110,7 +149,9 @@ class Events:
         self._check_one_output()
 
     def _check_one_output(self) -> None:
-        for name in self.table.columns[self.table.columns.str.upper().isin(("CMT", "DVID", "YTYPE"))]:
+        for name in self.table.columns[
+            self.table.columns.str.upper().isin(("CMT", "DVID", "YTYPE"))
+        ]:
             kinds = to_labels(self.table[name][self.seen]).dropna()
             if len(kinds := kinds[(kinds != "0") | (name.upper() != "CMT")].unique()) > 1:
                 raise ValueError(
@@ -129,6 +170,8 @@ class Events:
         )
         additional, spacing = (np.nan_to_num(self.values[key][kept]) for key in ("ADDL", "II"))
         opens = fresh | self._reset[kept] | self._steady[kept]
-        schedule, period, last = expand_records(opens, time, self._doses[kept], additional, spacing)
+        schedule, period, last = expand_records(
+            opens, owner, time, self._doses[kept], additional, spacing
+        )
         measured = int(np.nan_to_num(self.values["CMT"][self.seen]).max(initial=0))
         return replace(schedule, measured_in=measured or None), period, last

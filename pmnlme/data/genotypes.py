@@ -56,7 +56,9 @@ def read_plink(path: str | PathLike[str], *, max_missing: float = 0.1) -> Genoty
     try:
         from bed_reader import open_bed
     except ModuleNotFoundError as error:
-        raise ImportError("read_plink needs bed-reader: install pmnlme with its 'genotypes' extra.") from error
+        raise ImportError(
+            "read_plink needs bed-reader: install pmnlme with its 'genotypes' extra."
+        ) from error
     if not 0 <= max_missing < 1:
         raise ValueError(f"max_missing is a share, from 0 to under 1, not {max_missing!r}.")
     prefix = str(path)[:-4] if Path(path).suffix in (".bed", ".bim", ".fam") else str(path)
@@ -73,26 +75,37 @@ def read_plink(path: str | PathLike[str], *, max_missing: float = 0.1) -> Genoty
     subjects = pd.Index(people[1], name="subject")
     for file, labels in ((bim, names), (fam, subjects)):
         if labels.has_duplicates:
-            raise ValueError(f"{file} lists {listing(labels[labels.duplicated()].unique())} more than once.")
+            raise ValueError(
+                f"{file} lists {listing(labels[labels.duplicated()].unique())} more than once."
+            )
     with open_bed(bed, iid_count=len(subjects), sid_count=len(names)) as reader:
         calls = reader.read(dtype="int8")
 
     missing = (calls == _MISSING).sum(axis=0)
     kept = missing <= max_missing * len(subjects)
-    reasons = {name: f"missing in {count} of {len(subjects)} subjects" for name, count in zip(names[~kept], missing[~kept], strict=True)}
+    reasons = {
+        name: f"missing in {count} of {len(subjects)} subjects"
+        for name, count in zip(names[~kept], missing[~kept], strict=True)
+    }
     values = calls if kept.all() else calls[:, kept]
     if missing[kept].any():
         values = values.astype(np.float32)
         for part in chunks(values.shape[1], len(values)):
             block = values[:, part]
             np.copyto(block, block.mean(axis=0, where=block != _MISSING), where=block == _MISSING)
-    columns = {"chromosome": places[0].to_numpy(), "position": pd.to_numeric(places[3]).to_numpy(), "imputed": missing}
+    columns = {
+        "chromosome": places[0].to_numpy(),
+        "position": pd.to_numeric(places[3]).to_numpy(),
+        "imputed": missing,
+    }
     table = pd.DataFrame(values, subjects, names[kept], copy=False)
     return Genotypes(table, pd.DataFrame(columns, names)[kept], reasons)
 
 
 def _read_fields(path: Path) -> pd.DataFrame:
-    fields = pd.read_csv(path, sep=r"\s+", header=None, dtype="str", keep_default_na=False, encoding="utf-8-sig")
+    fields = pd.read_csv(
+        path, sep=r"\s+", header=None, dtype="str", keep_default_na=False, encoding="utf-8-sig"
+    )
     if fields.shape[1] != 6 or (fields[5].fillna("") == "").any():
         raise ValueError(f"{path} must have six fields on every line.")
     return fields

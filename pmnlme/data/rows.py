@@ -47,6 +47,28 @@ class Rows:
         columns = {name: values[rows] for name, values in self.columns.items()}
         return replace(self, **fields, columns=columns)
 
+    @property
+    def latest_dose(self) -> Array:
+        """The row of `Schedule.doses` that last preceded each observation; NaN if none did."""
+        dosed = self.last > self.schedule.bounds[self.period]
+        latest = np.full((len(dosed), self.schedule.doses.shape[1]), np.nan)
+        latest[dosed] = self.schedule.doses[self.last[dosed] - 1]
+        return latest
+
+    def censor(self, values: Array) -> tuple[Array, Array]:
+        """Simulated responses (..., row) as they would be recorded, and their censoring flags.
+
+        A row that was not censored is given the nearest of the data's limits that it passed.
+        """
+        flags = np.zeros(values.shape, dtype=np.int8)
+        for side in (1, -1):
+            own, limited = side * self.response, self.censored == side
+            limits = np.append(-np.inf, np.unique(own[limited]))
+            passed = limits[np.searchsorted(limits, own, side="right") - 1]
+            beyond = side * values < passed
+            values, flags = np.where(beyond, side * passed, values), np.where(beyond, side, flags)
+        return values, flags
+
     def rows_of(self, subjects: Array) -> Array:
         """The rows of these subjects, in the order given."""
         counts = self.counts[subjects]

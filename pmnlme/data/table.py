@@ -103,10 +103,20 @@ class Data:
         meanings, in any letter case. Other columns can be used as covariates, and `covariates`
         is as for `Data`.
         """
-        table = read_events(table_or_path) if isinstance(table_or_path, str | PathLike) else table_or_path
+        table = (
+            read_events(table_or_path)
+            if isinstance(table_or_path, str | PathLike)
+            else table_or_path
+        )
         events, self = Events(table), cls.__new__(cls)
         check_size("observations", events.seen.sum())
-        roles = {"subject": "ID", "time": "TIME", "response": "DV", "censored": "CENS", "limit": "LIMIT"}
+        roles = {
+            "subject": "ID",
+            "time": "TIME",
+            "response": "DV",
+            "censored": "CENS",
+            "limit": "LIMIT",
+        }
         self.names = {role: events.names.get(key) for role, key in roles.items()} | {"dose": None}
         self.events = True
         kept = self._index(events.table, events.seen, covariates)
@@ -115,7 +125,9 @@ class Data:
         at = self.observed
         measured = events.values["TIME"][kept][at], self._complete(events.names["DV"])
         censoring = self._censoring(self.names["censored"], self.names["limit"])
-        self.rows = Rows(self.covariates.owner[at], *measured, *censoring, period[at], last[at], schedule)
+        self.rows = Rows(
+            self.covariates.owner[at], *measured, *censoring, period[at], last[at], schedule
+        )
         return self
 
     def _index(self, table: pd.DataFrame, seen: Array, covariates: Tables) -> Array:
@@ -219,7 +231,7 @@ class Data:
 
     def keep(self, columns: Iterable[str]) -> Self:
         """The same data with only these of the subject tables' columns, and every record."""
-        other, wanted = copy.copy(self), list(columns)
+        other, wanted = copy.copy(self), [*columns, self.names["dose"]]
         tables = tuple(table.loc[:, table.columns.isin(wanted)] for table in self.covariates.tables)
         other.covariates = replace(self.covariates, tables=tables)
         return other

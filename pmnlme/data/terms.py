@@ -44,6 +44,7 @@ class Term:
 
     text: str
     learnt: dict[str, Any] = field(default_factory=dict)
+    columns: set[str] = field(default_factory=set)
 
     def evaluate(self, covariates: Covariates) -> tuple[list[str], Array]:
         """The labels of the term's columns and their values, one row for each subject."""
@@ -59,7 +60,7 @@ class Term:
                 if len(rest) + len(named) > min(len(given), 1):
                     raise reading.unsupported(tree)
                 reference = reading.literal(given[0]) if given else None
-                return reading.factor(covariates.by_subject(reading.name(name)), reference)
+                return reading.factor(reading.read(reading.name(name)), reference)
             case ast.BinOp(left=left, op=ast.Add() | ast.Mult(), right=right) if all(
                 any(isinstance(node, ast.Name) for node in ast.walk(side)) for side in (left, right)
             ):
@@ -79,7 +80,12 @@ class _Reading:
 
     def __init__(self, term: Term, covariates: Covariates) -> None:
         self.text, self.learnt, self.covariates = term.text, term.learnt, covariates
+        self.columns = term.columns
         self.quoted = re.findall(r"`([^`]*)`", self.text)
+
+    def read(self, name: str) -> pd.Series:
+        self.columns.add(name)
+        return self.covariates.by_subject(name)
 
     def parse(self) -> ast.expr:
         source = re.sub(r"`([^`]*)`", lambda m: f"_q{self.quoted.index(m[1])}_", self.text)
@@ -102,7 +108,7 @@ class _Reading:
         return str(to_labels(pd.Index([node.value]))[0])
 
     def column(self, name: str) -> tuple[list[str], Array]:
-        values = self.covariates.by_subject(name)
+        values = self.read(name)
         if "levels" in self.learnt or is_factor(values):
             return self.factor(values, None)
         return [self.text], to_numbers(values)[:, None]
@@ -132,7 +138,7 @@ class _Reading:
             case ast.Constant(value=int() | float() as value):
                 return np.asarray(float(value))
             case ast.Name():
-                return to_numbers(self.covariates.by_subject(self.name(node)))
+                return to_numbers(self.read(self.name(node)))
             case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
                 return _OPERATORS[type(op)](self.number(operand))
             case ast.Compare(
@@ -140,7 +146,7 @@ class _Reading:
                 ops=[ast.Eq() | ast.NotEq() as test],
                 comparators=[ast.Constant(value=str() as level)],
             ):
-                labels = to_labels(self.covariates.by_subject(self.name(name))).to_numpy()
+                labels = to_labels(self.read(self.name(name))).to_numpy()
                 return _OPERATORS[type(test)](labels, level) * 1.0
             case (
                 ast.BinOp(left=left, op=sign, right=right)

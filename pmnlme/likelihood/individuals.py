@@ -6,9 +6,10 @@ from typing import Self
 import numpy as np
 
 from pmnlme.data.cells import Array
-from pmnlme.likelihood.maximum import Maximum
+from pmnlme.likelihood.quadrature import Integrals
 from pmnlme.likelihood.rules import rule
 from pmnlme.model.stencil import differences
+from pmnlme.model.structure import Structure
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,12 @@ class Individuals:
     factor: Array  # (subject, param, effect): a square root of the conditional covariance
     mean: Array  # on the natural scale
     sd: Array  # on the natural scale
+    pull: Array  # (subject, param, param): how much of a change in `expected` its data undo
 
     @classmethod
-    def at(cls, maximum: Maximum) -> Self:
-        """From the nodes of a fit."""
-        found = maximum.integrals
-        params = list(maximum.structure.params.values())
+    def at(cls, structure: Structure, found: Integrals, steps: Array, weight: Array) -> Self:
+        """From evaluated integrals; `weight` is as in `Surrogate`."""
+        params = list(structure.params.values())
         mean, sd, peak = np.empty_like(found.mean), np.empty_like(found.mean), found.centre.copy()
         # The coarse nodes suffice for the small difference that a transform makes to moments.
         u, log_weights = rule(found.dimension, 0).nodes(found.shifts[:1])
@@ -39,15 +40,17 @@ class Individuals:
             sd[:, j] = np.sqrt((values - mean[:, j, None]) ** 2 @ weights) * factor[:, j].any(
                 axis=1
             )
-        mode = found.mean + _modes(maximum, peak) @ found.chol.T if found.dimension else centre
-        return cls(found.mean, mode, centre, factor, mean, sd)
+        mode = (
+            found.mean + _modes(found, structure.random, steps.copy(), peak) @ found.chol.T
+            if found.dimension
+            else centre
+        )
+        return cls(found.mean, mode, centre, factor, mean, sd, found.chol @ found.chol.T @ weight)
 
 
-def _modes(maximum: Maximum, z: Array) -> Array:
+def _modes(found: Integrals, random: Array, steps: Array, z: Array) -> Array:
     """Newton's method from the conditional means, for all subjects at once."""
-    found, random = maximum.integrals, maximum.structure.random
     chol, fractions = found.chol, np.array([0, 1, 0.4, 0.1])
-    steps = maximum.point.steps.copy()
     spread = np.median(np.linalg.norm(chol @ found.factor, axis=2), axis=0)
     steps[random] = np.maximum(0.02 * spread, 1e-3 * steps)[random]
 

@@ -26,7 +26,9 @@ class LogPrior:
     def __init__(self, priors: Priors, structure: Structure, width: Array) -> None:
         self._structure, self._lkj = structure, priors.lkj or 1.0
         labels = structure.labels
-        self.at = np.array([at for at, label in enumerate(labels) if label in priors.given], dtype=int)
+        self.at = np.array(
+            [at for at, label in enumerate(labels) if label in priors.given], dtype=int
+        )
         self._priors = [priors.given[labels[at]] for at in self.at]
         self.active = bool(self._priors) or (self._lkj != 1 and len(structure.pairs[0]) > 0)
         if not self.active:
@@ -46,14 +48,18 @@ class LogPrior:
         full = np.zeros((len(working), self._structure.size))
         full[:, self.at] = working
         natural = self._structure.natural_values(full)[:, self.at]
-        return np.array([prior.logp(x.copy()) for prior, x in zip(self._priors, natural.T, strict=True)]).T.reshape(working.shape)
+        return np.array(
+            [prior.logp(x.copy()) for prior, x in zip(self._priors, natural.T, strict=True)]
+        ).T.reshape(working.shape)
 
     def _correlations(self, theta: Array) -> Array:
         """The LKJ term, ``(eta - 1) log det R``, for each row of `theta`."""
         if self._lkj == 1:
             return np.zeros(len(theta))
         chol = self._structure.unpack(theta)[1][:, self._structure.random]
-        return (self._lkj - 1) * np.log(np.einsum("kjj->kj", chol) ** 2 / (chol**2).sum(axis=2)).sum(axis=1)
+        return (self._lkj - 1) * np.log(
+            np.einsum("kjj->kj", chol) ** 2 / (chol**2).sum(axis=2)
+        ).sum(axis=1)
 
     def __call__(self, theta: Array) -> float:
         """The value at `theta`."""
@@ -62,7 +68,9 @@ class LogPrior:
         working = self._structure.working_values(theta)[self.at]
         inside = working.clip(self._low, self._high)
         stray = (np.abs(working - inside) / self._width - 1e-4).clip(min=0).sum()
-        return float(self._each(inside[None]).sum() + self._correlations(theta[None])[0] - _OUTSIDE * stray)
+        return float(
+            self._each(inside[None]).sum() + self._correlations(theta[None])[0] - _OUTSIDE * stray
+        )
 
     def expand(self, theta: Array, steps: Array) -> tuple[Array, Array, Bounds]:
         """The gradient, the Hessian and the priors' supports, near `theta`."""
@@ -77,13 +85,21 @@ class LogPrior:
 
         def quadratic(points: Array) -> Array:
             change = values(points[:, 0].T)[:, self.at] - working
-            return (change @ slope + change**2 @ bend / 2 + self._correlations(points[:, 0].T))[None]
+            return (change @ slope + change**2 @ bend / 2 + self._correlations(points[:, 0].T))[
+                None
+            ]
 
         here = theta[:, None, None]
-        gradient, hessian = differences(quadratic, here, quadratic(here), np.arange(len(theta)), steps)
+        gradient, hessian = differences(
+            quadratic, here, quadratic(here), np.arange(len(theta)), steps
+        )
         normals = self._structure.jacobian(theta, steps)[self.at]
         slack = np.concatenate([self._high - working, working - self._low])
         # The sign of a Cholesky entry is free, so zero is no barrier to a standard deviation.
         zero = (self.at >= len(self._structure.owner)) & (self._low < 1e-6 * self._width)
         real = np.isfinite(slack) & np.concatenate([np.ones(len(zero), dtype=bool), ~zero])
-        return gradient[:, 0, 0], hessian[..., 0, 0], Bounds(np.vstack([normals, -normals])[real], slack[real])
+        return (
+            gradient[:, 0, 0],
+            hessian[..., 0, 0],
+            Bounds(np.vstack([normals, -normals])[real], slack[real]),
+        )

@@ -9,6 +9,7 @@ from pmnlme.likelihood.newton import climb
 from pmnlme.likelihood.quadrature import Integrals
 from pmnlme.likelihood.surface import Point, Surface
 from pmnlme.likelihood.surrogate import Surrogate
+from pmnlme.model.compiled import Density
 from pmnlme.model.model import Model
 from pmnlme.model.running import Progress
 from pmnlme.model.stencil import Scales
@@ -136,10 +137,22 @@ def maximize(
     progress: Progress,
     tolerance: float = FINE,
 ) -> tuple[Maximum, Trace]:
-    """Run SAEM from every start, and finish the best run."""
-    density, starts, random = model.density(), explore(model, rng), structure.random
-    count = len(structure.design)
-    scales = Scales.measure(model, density, starts[-1])
+    """The maximum from the model's starts, with the SAEM iterates that led to it."""
+    rough, trace = approach(model, structure, model.density(), explore(model, rng), rng, progress)
+    return rough.polish(tolerance), trace
+
+
+def approach(
+    model: Model,
+    structure: Structure,
+    density: Density,
+    starts: Array,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> tuple[Maximum, Trace]:
+    """Run SAEM from every start, climb on coarse nodes, and keep the best run."""
+    random, count = structure.random, len(structure.design)
+    scales = Scales.measure(model.params, density, starts[-1])
     typical = np.broadcast_to(starts[:, None], (len(starts), *structure.offset.shape))
     coef = np.array([structure.project(mean) for mean in typical])
     omega = np.tile(np.diag(scales.width[random] ** 2), (len(starts), 1, 1))
@@ -150,7 +163,9 @@ def maximize(
     )
 
     progress.show("Finishing on quadrature nodes")
-    surface = Surface(structure, density, scales, rng.random(structure.offset.shape), model.checked_priors)
+    surface = Surface(
+        structure, density, scales, rng.random(structure.offset.shape), model.checked_priors
+    )
     levels, tops = np.zeros(count, dtype=int), []
     for run in range(len(starts)):
         omega = np.zeros(structure.pattern.shape)
@@ -172,6 +187,4 @@ def maximize(
     rough = Maximum(
         surface, top.point, top.theta, levels, top.point.integrals, np.nan, top.remaining, top.steps
     )
-    return rough.polish(tolerance), replace(
-        trace, coef=trace.coef[:, run], omega=trace.omega[:, run]
-    )
+    return rough, replace(trace, coef=trace.coef[:, run], omega=trace.omega[:, run])

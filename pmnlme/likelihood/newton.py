@@ -61,7 +61,9 @@ class Step:
 
     def gain(self, damping: float) -> float:
         """The rise in the objective that the model promises."""
-        return float(self._solve(self._slope, damping) ** 2 @ (np.abs(self._strength) + damping) / 2)
+        return float(
+            self._solve(self._slope, damping) ** 2 @ (np.abs(self._strength) + damping) / 2
+        )
 
     def target(self, damping: float, escape: bool = False) -> Array:
         """The next parameters. With `escape`, also move off a saddle that has no slope."""

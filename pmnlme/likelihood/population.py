@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
-from pmnlme.data.cells import Array
+from pmnlme.data.cells import Array, listing
 from pmnlme.data.covariates import Covariates
 from pmnlme.data.design import Design
 from pmnlme.model.model import Model
@@ -38,6 +38,38 @@ class Population:
         typical = user[:, :count] @ structure.loading[:count]
         return cls(model, typical, csr_array(user[:, count:]), structure.effects, chol, {})
 
+    @classmethod
+    def from_values(cls, model: Model, values: Mapping[str, float] | pd.Series) -> Self:
+        """From a value for each estimated row of `summary`."""
+        structure, given = model.structure(), dict(values)
+        wrong = [
+            key for key in given if key not in structure.labels and key not in model.held_values
+        ]
+        if wrong or any(label not in given for label in structure.labels):
+            raise ValueError(
+                f"params must give exactly {listing(structure.labels, 50)}; it has {listing(given, 50)}."
+            )
+        working = np.array([given[label] for label in structure.labels], dtype=float)
+        for at, name in enumerate(structure.labels[: structure.n_typical]):
+            working[at] = model.params[name].working(working[at])
+        user, sd, corr = np.split(working, np.cumsum([len(structure.owner), len(structure.random)]))
+        matrix = np.eye(len(sd))
+        matrix[*np.searchsorted(structure.random, structure.pairs)] = corr
+        if (
+            not np.isfinite(working).all()
+            or (sd < 0).any()
+            or (np.linalg.eigvalsh(matrix) <= 0).any()
+        ):
+            raise ValueError(
+                "params holds a value outside its range, or correlations that cannot hold together."
+            )
+        chol = np.zeros((len(model.params), len(sd)))
+        chol[structure.random] = sd[:, None] * np.linalg.cholesky(matrix)
+        return cls.from_theta(
+            model,
+            np.append(np.linalg.solve(structure.to_user, user), chol[structure.entries])[None],
+        )
+
     def __len__(self) -> int:
         return len(self.typical)
 
@@ -52,7 +84,10 @@ class Population:
         if covariates is not None:
             count = len(covariates.subjects)
             always, chosen = (
-                {name: Design.build(covariates, each.terms, each.formulas) for name, each in group.items()}
+                {
+                    name: Design.build(covariates, each.terms, each.formulas)
+                    for name, each in group.items()
+                }
                 for group in (always, chosen)
             )
         mean = model.effects(always, count)[0] + self.typical[:, None]

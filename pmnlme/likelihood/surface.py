@@ -7,11 +7,11 @@ import numpy as np
 
 from pmnlme.data.cells import Array
 from pmnlme.likelihood.log_prior import Bounds, LogPrior
-from pmnlme.model.priors import Priors
 from pmnlme.likelihood.louis import Louis
 from pmnlme.likelihood.quadrature import Derivatives, Integrals
 from pmnlme.likelihood.surrogate import Surrogate
 from pmnlme.model.compiled import Density
+from pmnlme.model.priors import Priors
 from pmnlme.model.stencil import Scales
 from pmnlme.model.structure import Structure
 
@@ -94,4 +94,6 @@ class Surface:
         if not np.isfinite(hessian).all():
             objective = -np.inf
         steps = self.scales.steps(np.nan_to_num(curvature))
-        return Point(theta, objective, bounds, gradient, hessian, centred, surrogate, steps, integrals)
+        return Point(
+            theta, objective, bounds, gradient, hessian, centred, surrogate, steps, integrals
+        )

@@ -1,6 +1,6 @@
 """The candidates that are worth searching, standardised and held once."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -73,7 +73,9 @@ class Pool:
     @cached_property
     def by_width(self) -> list[tuple[Array, Array]]:
         """For each number of columns: the terms that have it, and their columns (term, width)."""
-        groups = [np.flatnonzero(self.design.widths == width) for width in np.unique(self.design.widths)]
+        groups = [
+            np.flatnonzero(self.design.widths == width) for width in np.unique(self.design.widths)
+        ]
         return [(terms, self.design.columns(terms).reshape(len(terms), -1)) for terms in groups]
 
 
@@ -116,6 +118,11 @@ class Candidates:
         """The number of (parameter, candidate) pairs searched."""
         return sum(map(len, self.pools.values()))
 
+    def restrict(self, terms: Mapping[int, Array]) -> Self:
+        """Only these terms of each pool, numbered anew."""
+        pools = {param: self.pools[param].take(at) for param, at in terms.items() if len(at)}
+        return type(self)(self.model, pools, self.set_aside)
+
     def inclusion(self, given: Any = None) -> dict[int, Inclusion]:
         """The inclusion prior of each pool."""
         names, designs = list(self.model.params), self.model.candidate_designs
@@ -136,7 +143,7 @@ class Candidates:
         """The chosen terms of every parameter that had candidates, sorted by name."""
         chosen: dict[str, list[str]] = {name: [] for name in self.model.candidate_designs}
         for name, term in map(self.name, sorted(support)):
-            chosen[name].append(term)
+            chosen.setdefault(name, []).append(term)
         return chosen
 
     def effects(self, support: Iterable[Pair]) -> list[Effects]:
@@ -210,4 +217,6 @@ def _distinct(pool: Pool, reasons: dict[str, str]) -> Pool:
 
 def describe_support(names: Mapping[str, list[str]]) -> str:
     """Such as ``"V: Wt; CL: Age, Sex"``."""
-    return "; ".join(f"{name}: {', '.join(terms)}" for name, terms in names.items() if terms) or "none"
+    return (
+        "; ".join(f"{name}: {', '.join(terms)}" for name, terms in names.items() if terms) or "none"
+    )

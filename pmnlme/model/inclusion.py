@@ -84,11 +84,17 @@ class Inclusion:
         """Which candidates share the unknown rate."""
         return np.isnan(self.log_odds)
 
+    def take(self, terms: Array) -> Self:
+        """The same prior on some of the candidates."""
+        return type(self)(self.a, self.b, self.log_odds[terms])
+
     def logp(self, included: Any, log_gamma: Any = gammaln) -> Any:
         """The log-probability of a 0/1 vector, with the rate integrated out; NumPy or PyTensor."""
         total, stated = float(self.shared.sum()), np.nan_to_num(self.log_odds)
         count = (included * self.shared.astype(float)).sum()
-        constant = gammaln(self.a + self.b) - gammaln([self.a, self.b, self.a + self.b + total]).sum()
+        constant = (
+            gammaln(self.a + self.b) - gammaln([self.a, self.b, self.a + self.b + total]).sum()
+        )
         constant -= np.logaddexp(0, self.log_odds[~self.shared]).sum()
         own = (included * stated).sum() if stated.any() else 0
         return log_gamma(count + self.a) + log_gamma(total - count + self.b) + own + constant
@@ -101,4 +107,6 @@ class Inclusion:
     def random(self, rng: np.random.Generator, size: tuple[int, ...]) -> Array:
         """Draws of the 0/1 vector."""
         rate = rng.beta(self.a, self.b, (*size[:-1], 1))
-        return (rng.random(size) < np.where(self.shared, rate, expit(self.log_odds))).astype(np.int64)
+        return (rng.random(size) < np.where(self.shared, rate, expit(self.log_odds))).astype(
+            np.int64
+        )

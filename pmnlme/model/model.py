@@ -16,10 +16,11 @@ from pmnlme.data.limits import check_candidates, check_size
 from pmnlme.data.rows import Rows
 from pmnlme.data.table import Data
 from pmnlme.model.compiled import Density, Evaluator
+from pmnlme.model.description import describe
 from pmnlme.model.graph import Graphs
 from pmnlme.model.inclusion import Inclusion, check_params, for_param, variances
-from pmnlme.model.priors import Priors
 from pmnlme.model.params import Param
+from pmnlme.model.priors import Priors
 from pmnlme.model.residual import Gaussian, Residual
 from pmnlme.model.starts import Pooled, check_start, find_starts
 from pmnlme.model.structure import Blocks, Effects, Structure, canonical
@@ -99,6 +100,12 @@ class Model:
         """A model that differs in the given arguments."""
         return replace(self, **changes)
 
+    def __repr__(self) -> str:
+        return describe(self).text()
+
+    def _repr_html_(self) -> str:
+        return describe(self).html()
+
     def __reduce__(self) -> tuple[Any, ...]:
         # A curve from a notebook has no importable name, so it travels by value.
         given = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
@@ -108,6 +115,25 @@ class Model:
     def random_effects(self) -> tuple[str, ...]:
         """The names of the parameters that have a random effect."""
         return tuple(name for name, param in self.params.items() if param.random)
+
+    @property
+    def columns_read(self) -> list[str]:
+        """The data columns that the curve and the always-in terms read."""
+        terms = [name for design in self.designs.values() for name in design.columns_read]
+        return [name for name in [*self.template.columns, *terms] if name in self.data.covariates]
+
+    @property
+    def held_values(self) -> dict[str, Any]:
+        """The rows of `summary` that are held, with their values."""
+        held = {name: param.start for name, param in self.params.items() if not param.estimate}
+        for name, effects in self.held.items():
+            held |= {f"beta[{name}, {term}]": value for term, value in effects.items()}
+        return held
+
+    def without_candidates(self) -> Self:
+        """The same model with no candidates and none of their columns, light enough to send."""
+        priors = {k: v for k, v in (self.priors or {}).items() if k not in ("inclusion", "slab")}
+        return self.replace(data=self.data.keep(self.columns_read), candidates=None, priors=priors)
 
     def rows_for(self, data: Data) -> Rows:
         """The rows of `data` with the columns that the curve reads."""
@@ -257,7 +283,9 @@ class Model:
 
     def _read_priors(self) -> None:
         if self.priors is not None and not isinstance(self.priors, Mapping):
-            raise ValueError("priors must be a mapping, such as {'omega[V]': pm.HalfNormal.dist(1)}.")
+            raise ValueError(
+                "priors must be a mapping, such as {'omega[V]': pm.HalfNormal.dist(1)}."
+            )
         self._set(priors=dict(self.priors or {}))
         priors = Priors.read(self.priors or {}, self.params, self.structure().labels)
         self._set(checked_priors=priors)
@@ -268,6 +296,25 @@ class Model:
                 Inclusion.read(given, design.terms, design.terms)
             if (given := for_param(priors.slab, name)) is not None:
                 variances("slab", given)
+
+
+@dataclass(frozen=True, eq=False)
+class Detached:
+    """What stands in for a `Model` in a result that was loaded without its template."""
+
+    data: Data
+    name: str
+    random_effects: tuple[str, ...]
+    stored: Mapping[str, Any]  # the file's groups that describe the model and its predictions
+
+
+def attached(origin: Model | Detached) -> Model:
+    """The model, or an error that says how to get it back."""
+    if isinstance(origin, Detached):
+        raise ValueError(
+            f"This needs the curve, which a file does not hold. Use load(path, template={origin.name})."
+        )
+    return origin
 
 
 def _rebuild(payload: bytes) -> Model:

@@ -75,7 +75,9 @@ class Observation(Residual):
         try:
             graph = getattr(pm, function)(variable, pt.second(f, y).astype(variable.dtype))
         except NotImplementedError:
-            raise ValueError(f"PyMC has no {function} for {self.name}, which these data need.") from None
+            raise ValueError(
+                f"PyMC has no {function} for {self.name}, which these data need."
+            ) from None
         return without_checks(graph)
 
     def random(self, f: Any, values: Values, rng: Any) -> Any:
@@ -83,7 +85,9 @@ class Observation(Residual):
         import pymc as pm
 
         usable = np.isfinite(f)
-        chosen = {name: np.broadcast_to(value, usable.shape)[usable] for name, value in values.items()}
+        chosen = {
+            name: np.broadcast_to(value, usable.shape)[usable] for name, value in values.items()
+        }
         drawn = np.full(usable.shape, np.nan)
         variable = self._distribution(pt.constant(np.asarray(f)[usable]), **chosen)
         drawn[usable] = pm.draw(variable, random_seed=int(rng.integers(2**31)), mode="FAST_COMPILE")

@@ -42,7 +42,12 @@ class Solve(HistoryOp):
         count, width = values[0].shape
         first, last = first.astype(np.int64), last.astype(np.int64)
         opens = np.ones(count, dtype=bool)
-        opens[1:] = (np.diff(first) != 0) | (np.diff(last) < 0) | (np.diff(time) < 0) | (np.diff(origin) != 0)
+        opens[1:] = (
+            (np.diff(first) != 0)
+            | (np.diff(last) < 0)
+            | (np.diff(time) < 0)
+            | (np.diff(origin) != 0)
+        )
         # Subjects with no dose share their dose bounds, and differ only in their values.
         for each in values:
             if len(each) > 1:
@@ -53,9 +58,16 @@ class Solve(HistoryOp):
             packed[..., at] = each[starts] if len(each) > 1 else each
         library, method = ode_solver.cyrk()
         address = ode_solver.callback(self.rates).address
-        solver = library, address, method("lsoda" if self.stiff else "dop853"), np.full(2, self.tolerance)
+        solver = (
+            library,
+            address,
+            method("lsoda" if self.stiff else "dop853"),
+            np.full(2, self.tolerance),
+        )
         history = [np.array(each, order="C") for each in (time, first, last, origin, doses)]
-        states = ode_solver.solve_all(solver, packed, self.n_outputs, np.append(starts, count), *history)
+        states = ode_solver.solve_all(
+            solver, packed, self.n_outputs, np.append(starts, count), *history
+        )
         for storage, state in zip(output_storage, states.T, strict=True):
             storage[0] = np.ascontiguousarray(state)
 
@@ -77,25 +89,41 @@ def _evaluate(expression: Expression, known: Mapping[str, Any]) -> Any:
     return known[expression] if isinstance(expression, str) else np.float64(expression)
 
 
-def _scalar_graph(rates: Callable[..., Any], states: Sequence[str], others: Sequence[str]) -> FrozenFunctionGraph:
+def _scalar_graph(
+    rates: Callable[..., Any], states: Sequence[str], others: Sequence[str]
+) -> FrozenFunctionGraph:
     """The right-hand side on plain scalars, which compile to code that allocates nothing."""
     clock, *wanted = _names(rates)
     tensors = {name: pt.dscalar(name) for name in [clock, *states, *others]}
     found = rates(tensors[clock], **{name: tensors[name] for name in wanted})
     if not isinstance(found, Mapping) or set(found) != set(states):
-        raise UnsupportedError(f"The right-hand side must return a dict with the keys {listing(states)}.")
+        raise UnsupportedError(
+            f"The right-hand side must return a dict with the keys {listing(states)}."
+        )
     outputs = [pt.as_tensor_variable(found[name]) for name in states]
     scalars = {tensor: ps.float64(name) for name, tensor in tensors.items()}
     inputs = list(scalars.values())
 
     def scalar(tensor: Any) -> Any:
-        return scalars[tensor] if tensor in scalars else ps.constant(tensor.data[()], dtype=tensor.dtype)
+        return (
+            scalars[tensor]
+            if tensor in scalars
+            else ps.constant(tensor.data[()], dtype=tensor.dtype)
+        )
 
     for node in toposort(outputs):
         if not isinstance(node.op, Elemwise) or node.outputs[0].ndim:
-            raise UnsupportedError(f"The right-hand side must be elementwise, but it uses {node.op}.")
-        scalars |= zip(node.outputs, node.op.scalar_op.make_node(*map(scalar, node.inputs)).outputs, strict=True)
-    return FrozenFunctionGraph.from_io(inputs, [ps.cast(scalar(each), "float64") for each in outputs])
+            raise UnsupportedError(
+                f"The right-hand side must be elementwise, but it uses {node.op}."
+            )
+        scalars |= zip(
+            node.outputs,
+            node.op.scalar_op.make_node(*map(scalar, node.inputs)).outputs,
+            strict=True,
+        )
+    return FrozenFunctionGraph.from_io(
+        inputs, [ps.cast(scalar(each), "float64") for each in outputs]
+    )
 
 
 def ode_template(
@@ -142,8 +170,16 @@ def ode_template(
     ... def one_compartment(time, amount, V, CL):
     ...     return {"amount": -CL / V * amount}
     """
-    routes = [dict(states), dict.fromkeys(states, 0) | dict(lags or {}), dict.fromkeys(states, 1) | dict(bioavailabilities or {})]
-    if wrong := [name for name in [*routes[1], *routes[2], *filter(None, [measured_in])] if name not in states]:
+    routes = [
+        dict(states),
+        dict.fromkeys(states, 0) | dict(lags or {}),
+        dict.fromkeys(states, 1) | dict(bioavailabilities or {}),
+    ]
+    if wrong := [
+        name
+        for name in [*routes[1], *routes[2], *filter(None, [measured_in])]
+        if name not in states
+    ]:
         raise ValueError(f"{listing(wrong)} is not one of the states, {listing(states)}.")
     if not states or not 0 < tolerance < 1e-2:
         raise ValueError("An ODE needs at least one state, and a tolerance between 0 and 0.01.")
@@ -157,14 +193,21 @@ def ode_template(
         arguments = [name for name in dict.fromkeys(named) if name not in (*states, clock)]
 
         def curve(time: Any, doses: Doses, **known: Any) -> Any:
-            if (doses.schedule.doses[:, INTERVAL] > 0).sum() > doses.schedule.opened_at_steady_state:
+            if (
+                doses.schedule.doses[:, INTERVAL] > 0
+            ).sum() > doses.schedule.opened_at_steady_state:
                 raise UnsupportedError("SS=2 adds up doses, which only linear closed forms can do.")
             if varying := [name for name in arguments if name in doses.varying]:
-                raise UnsupportedError(f"{listing(varying)} changes within a subject, which an ODE's inputs may not.")
+                raise UnsupportedError(
+                    f"{listing(varying)} changes within a subject, which an ODE's inputs may not."
+                )
             doses.used.update(range(1, len(states) + 1))
             if measured_in is not None:
                 doses.measured_in(list(states).index(measured_in) + 1)
-            values = [pt.atleast_2d(pt.cast(_evaluate(each, known), "float64")) for each in (*before, *others)]
+            values = [
+                pt.atleast_2d(pt.cast(_evaluate(each, known), "float64"))
+                for each in (*before, *others)
+            ]
             history = [doses.inputs[name] for name in ("time", "first", "last", "origin", "doses")]
             op = Solve(_scalar_graph(rates, list(states), others), stiff, tolerance)
             solved = op.make_node(pt.second(doses.like, values[0]), *values[1:], *history).outputs
@@ -172,7 +215,11 @@ def ode_template(
 
         defaults = inspect.signature(rates).parameters
         keywords = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name].default if name in defaults else inspect.Parameter.empty)
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=defaults[name].default if name in defaults else inspect.Parameter.empty,
+            )
             for name in ("doses", *arguments)
         ]
         curve.__signature__ = inspect.Signature([defaults[clock], *keywords])  # type: ignore[attr-defined]

@@ -24,8 +24,16 @@ def cyrk() -> tuple[tuple[Any, ...], Callable[[str], int]]:
         from CyRK import find_ode_method_int
         from CyRK.nb import numba_solver as api
     except ModuleNotFoundError as error:
-        raise ImportError("ODE templates need CyRK: install pmnlme with its 'ode' extra.") from error
-    return (api.c_numba_cysolve_ivp, api.c_get_success, api.c_get_size, api.c_get_y_ptr, api.c_free), find_ode_method_int
+        raise ImportError(
+            "ODE templates need CyRK: install pmnlme with its 'ode' extra."
+        ) from error
+    return (
+        api.c_numba_cysolve_ivp,
+        api.c_get_success,
+        api.c_get_size,
+        api.c_get_y_ptr,
+        api.c_free,
+    ), find_ode_method_int
 
 
 @lru_cache(maxsize=64)
@@ -94,7 +102,16 @@ def _events(doses: Array, begin: int, end: int, lag: Array, fraction: Array) -> 
 
 
 @numba.njit(cache=True, error_model="numpy")
-def _run(solver: Any, y: Array, args: Array, now: float, events: Array, time: Array, last: Array, out: Array) -> bool:
+def _run(
+    solver: Any,
+    y: Array,
+    args: Array,
+    now: float,
+    events: Array,
+    time: Array,
+    last: Array,
+    out: Array,
+) -> bool:
     """Follow the events from `now`, and write the states at each row to `out`."""
     rates, row, flowing = args[len(args) - len(y) :], 0, 0
     rates[:] = 0
@@ -102,7 +119,9 @@ def _run(solver: Any, y: Array, args: Array, now: float, events: Array, time: Ar
     for e in range(len(events) + 1):
         at = events[e, _AT] if e < len(events) else np.inf
         end = row
-        while end < len(time) and (time[end] < at or (time[end] == at and last[end] <= events[e, _DOSE])):
+        while end < len(time) and (
+            time[end] < at or (time[end] == at and last[end] <= events[e, _DOSE])
+        ):
             end += 1
         count, reached = 0, now
         for i in range(row, min(end + 1, len(time))):
@@ -152,7 +171,15 @@ def _steady(solver: Any, y: Array, args: Array, doses: Array, d: int, events: Ar
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
 def solve_all(
-    solver: Any, values: Array, size: int, bounds: Array, time: Array, first: Array, last: Array, origin: Array, doses: Array
+    solver: Any,
+    values: Array,
+    size: int,
+    bounds: Array,
+    time: Array,
+    first: Array,
+    last: Array,
+    origin: Array,
+    doses: Array,
 ) -> Array:
     """The states (column, row, state); NaN where a solve fails.
 
@@ -181,7 +208,21 @@ def solve_all(
             now = origin[bounds[run]]
             if good and end > begin and doses[begin, INTERVAL] > 0:
                 now = doses[begin, TIME]
-                good = _steady(solver, y, args, doses, begin, _events(doses, begin, begin + 1, lag, fraction))
-            if not (good and _run(solver, y, args, now, _events(doses, begin, end, lag, fraction), time[rows], last[rows], out[k, rows])):
+                good = _steady(
+                    solver, y, args, doses, begin, _events(doses, begin, begin + 1, lag, fraction)
+                )
+            if not (
+                good
+                and _run(
+                    solver,
+                    y,
+                    args,
+                    now,
+                    _events(doses, begin, end, lag, fraction),
+                    time[rows],
+                    last[rows],
+                    out[k, rows],
+                )
+            ):
                 out[k, rows] = np.nan
     return out

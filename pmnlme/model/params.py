@@ -106,7 +106,15 @@ class Param:
         return _TRANSFORMS[self.transform][3](self._shrink(natural))
 
     def _stretch(self, value: Any) -> Any:
-        return value if self.bounds is None else np.float64(self.bounds[0]) + np.ptp(self.bounds) * value
+        return (
+            value
+            if self.bounds is None
+            else np.float64(self.bounds[0]) + np.ptp(self.bounds) * value
+        )
 
     def _shrink(self, value: Any) -> Any:
-        return value if self.bounds is None else (value - np.float64(self.bounds[0])) / np.ptp(self.bounds)
+        return (
+            value
+            if self.bounds is None
+            else (value - np.float64(self.bounds[0])) / np.ptp(self.bounds)
+        )

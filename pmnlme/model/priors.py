@@ -59,7 +59,9 @@ class Prior:
         return self._edge(-1), self._edge(1)
 
     def _edge(self, side: int) -> float:
-        points = self.inside + side * np.append(0, np.geomspace(1e-12, 1e12, 97)) * (abs(self.inside) or 1)
+        points = self.inside + side * np.append(0, np.geomspace(1e-12, 1e12, 97)) * (
+            abs(self.inside) or 1
+        )
         for _ in range(8):
             outside = ~np.isfinite(self.logp(points))
             if not outside.any():
@@ -83,26 +85,40 @@ class Priors:
     slab: Any = None
 
     @classmethod
-    def read(cls, priors: Mapping[str, Any], params: Mapping[str, Param], labels: Sequence[str]) -> Self:
+    def read(
+        cls, priors: Mapping[str, Any], params: Mapping[str, Param], labels: Sequence[str]
+    ) -> Self:
         """From `Model`'s argument and the parameters' own. `labels` are what the model estimates."""
         known = [label for label in labels if not label.startswith("corr[")]
         if wrong := [key for key in priors if key not in (*known, *_SETTINGS)]:
-            raise ValueError(f"priors names {listing(wrong)}; it takes {listing([*known, *_SETTINGS], 40)}.")
+            raise ValueError(
+                f"priors names {listing(wrong)}; it takes {listing([*known, *_SETTINGS], 40)}."
+            )
         own = {name: param.prior for name, param in params.items() if param.prior is not None}
         if twice := set(own) & set(priors):
             raise ValueError(f"{listing(twice)} has a prior both in its Param and in priors.")
-        given = {key: Prior(key, value) for key, value in (own | dict(priors)).items() if key in known}
+        given = {
+            key: Prior(key, value) for key, value in (own | dict(priors)).items() if key in known
+        }
         if "omega" in priors and "omega" not in params:
             every = Prior("omega", priors["omega"])
             given = {f"omega[{name}]": every for name in params} | given
         for label, prior in given.items():
             if label.startswith("omega[") and prior.support[0] < -1e-9 * abs(prior.inside):
-                raise ValueError(f"{label} is a standard deviation: give it a positive prior, such as HalfNormal.")
-            if label in params and not params[label].range[0] < prior.support[1] or (
-                label in params and not prior.support[0] < params[label].range[1]
+                raise ValueError(
+                    f"{label} is a standard deviation: give it a positive prior, such as HalfNormal."
+                )
+            if (
+                label in params
+                and not params[label].range[0] < prior.support[1]
+                or (label in params and not prior.support[0] < params[label].range[1])
             ):
-                raise ValueError(f"The prior on {label} lies outside its range, {params[label].range}.")
+                raise ValueError(
+                    f"The prior on {label} lies outside its range, {params[label].range}."
+                )
         lkj = priors.get("corr")
         if lkj is not None and not (isinstance(lkj, Real) and float(lkj) >= 1):
             raise ValueError(f"priors['corr'] is the eta of an LKJ prior, at least 1; not {lkj!r}.")
-        return cls(given, None if lkj is None else float(lkj), priors.get("inclusion"), priors.get("slab"))
+        return cls(
+            given, None if lkj is None else float(lkj), priors.get("inclusion"), priors.get("slab")
+        )

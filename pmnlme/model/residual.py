@@ -39,6 +39,11 @@ class Residual(ABC):
     def guess(self, y: Array, f: Array) -> Values:
         """Rough parameters for each column of predictions."""
 
+    def weighted(self, y: Array, f: Array, values: Values) -> Array:
+        """The errors in units of their standard deviation, here found by simulation."""
+        draws = self.random(np.tile(f, (400, 1)), values, np.random.default_rng(0))
+        return (y - draws.mean(axis=0)) / np.where(draws.std(axis=0) > 0, draws.std(axis=0), np.nan)
+
     def impossible(self, y: Array, f: Array) -> tuple[Array, str]:
         """The rows that this model cannot describe, and why."""
         return np.zeros(len(y), dtype=bool), ""
@@ -96,21 +101,22 @@ class Gaussian(Residual):
         terms = [sigma * abs(f) if key == "sigma_prop" else sigma for key, sigma in values.items()]
         return sum(terms[1:], terms[0])
 
-    def _standardise(self, y: Any, f: Any, values: Values) -> Any:
-        error = pt.log(y) - pt.log(f) if self.name == "lognormal" else y - f
+    def weighted(self, y: Any, f: Any, values: Values, log: Any = np.log) -> Any:
+        """The errors in units of their standard deviation."""
+        error = log(y) - log(f) if self.name == "lognormal" else y - f
         return error / self._sd(f, values)
 
     def logp(self, y: Any, f: Any, values: Values) -> TensorVariable:
         """The normal log-density, on the scale of the response."""
         jacobian = pt.log(y) if self.name == "lognormal" else 0
-        z = self._standardise(y, f, values)
+        z = self.weighted(y, f, values, pt.log)
         return -0.5 * z**2 - pt.log(self._sd(f, values)) - jacobian - 0.5 * np.log(2 * np.pi)
 
     def log_tail(self, y: Any, side: Any, f: Any, values: Values) -> TensorVariable:
         """The log of the normal distribution function, by its asymptotic series far out."""
         if self.name == "lognormal":
             y = pt.maximum(y, 1e-300)
-        z = side * self._standardise(y, f, values)
+        z = side * self.weighted(y, f, values, pt.log)
         near, far = pt.maximum(z, -25.0), pt.minimum(z, -25.0)
         series = pt.log((3 / far**4 - 1 / far**2 + 1) / (-far * np.sqrt(2 * np.pi))) - far**2 / 2
         return pt.where(z < -25.0, series, pt.log(0.5 * pt.erfc(-near / np.sqrt(2))))

@@ -91,9 +91,7 @@ def _grid(template: Template, natural: Mapping[str, object]) -> Array:
 
 def _profiles(rows: Rows) -> pd.DataFrame:
     """The table that a self-starter receives."""
-    dosed = rows.last > rows.schedule.bounds[rows.period]
-    latest = np.full((len(dosed), rows.schedule.doses.shape[1]), np.nan)
-    latest[dosed] = rows.schedule.doses[rows.last[dosed] - 1]
+    latest = rows.latest_dose
     basics = {"subject": rows.subject, "time": rows.time, "response": rows.response}
     dosing = {"dose": latest[:, AMOUNT], "since_dose": rows.time - latest[:, TIME]}
     return pd.DataFrame({**dosing, **rows.columns, **basics})

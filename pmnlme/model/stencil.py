@@ -4,7 +4,7 @@ Differences need no second compiled graph, and work alike for closed forms, ODEs
 observation model.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,11 +12,12 @@ import numpy as np
 
 from pmnlme.data.cells import Array
 from pmnlme.model.compiled import Density
-from pmnlme.model.model import Model
+from pmnlme.model.params import Param
 from pmnlme.model.starts import sample_subjects
 
 
-def differences(density: Callable[[Array], Array], phi: Array, value: Array, which: Array, steps: Array
+def differences(
+    density: Callable[[Array], Array], phi: Array, value: Array, which: Array, steps: Array
 ) -> tuple[Array, Array]:
     """The gradient (p, subject, column) and Hessian (p, p, ...) in the parameters `which`.
 
@@ -55,10 +56,10 @@ class Scales:
     width: Array
 
     @classmethod
-    def measure(cls, model: Model, density: Density, at: Array) -> Self:
+    def measure(cls, params: Mapping[str, Param], density: Density, at: Array) -> Self:
         """Lengthen a move from `at` until it costs about one unit of log-likelihood."""
-        subjects = sample_subjects(model.rows)
-        free = np.array([param.transform == "identity" for param in model.params.values()])
+        subjects = sample_subjects(density.rows)
+        free = np.array([param.transform == "identity" for param in params.values()])
         base = np.where(free & (at != 0), np.abs(at), 1.0)
         ladder = 4.0 ** (np.arange(-12, 9) if free.any() else np.arange(-6, 1))
         moves = (np.diag(base)[:, :, None] * ladder).reshape(len(at), -1)
@@ -71,7 +72,7 @@ class Scales:
         rung = np.argmax(cost > 0.5, axis=1)
         reached = cost[np.arange(len(at)), rung]
         unit = base * np.where(reached > 0.5, ladder[rung] / np.sqrt(reached.clip(0.5, 16)), 1.0)
-        width = 1.5 * unit * np.sqrt(model.rows.counts.mean())
+        width = 1.5 * unit * np.sqrt(density.rows.counts.mean())
         return cls(
             np.where(free, unit, unit.clip(max=1)),
             np.where(free, width.clip(max=np.maximum(base, unit)), 1.0),

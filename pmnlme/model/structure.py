@@ -82,12 +82,17 @@ class Structure:
     def effects(self) -> pd.MultiIndex:
         """The parameter and column of each coefficient that is not a typical value."""
         labels = [label for effects in self._effects for label in effects.labels]
-        return pd.MultiIndex.from_arrays([[self.names[j] for j in self.owner[self.n_typical :]], labels])
+        return pd.MultiIndex.from_arrays(
+            [[self.names[j] for j in self.owner[self.n_typical :]], labels]
+        )
 
     @property
     def full_rank(self) -> bool:
         """Whether no parameter has collinear columns."""
-        return bool(np.linalg.eigvalsh(self._gram).min(initial=np.inf) > 1e-9 * len(self.design))
+        return bool(
+            np.linalg.eigvalsh(np.nan_to_num(self._gram)).min(initial=np.inf)
+            > 1e-9 * len(self.design)
+        )
 
     @cached_property
     def _gram(self) -> Array:

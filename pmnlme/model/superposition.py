@@ -8,14 +8,12 @@ from typing import Any
 
 import numba
 import numpy as np
-import pytensor.tensor as pt
-from pytensor.gradient import disconnected_type
 from pytensor.graph import Apply
-from pmnlme.model.history_op import HistoryOp
 from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
 from pmnlme.data.cells import Array
 from pmnlme.data.doses import AMOUNT, BY_RATE, COMPARTMENT, DURATION, INTERVAL, TIME
+from pmnlme.model.history_op import HistoryOp
 
 
 @numba.njit(inline="always", error_model="numpy")

@@ -1,6 +1,6 @@
 """Every model that a search has scored; none is fitted twice."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import partial

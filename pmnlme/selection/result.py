@@ -1,13 +1,19 @@
 """The result of a search."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from pmnlme.data.cells import Array
-from pmnlme.likelihood.fit import Fit
-from pmnlme.selection.board import Board
+from pmnlme.likelihood.result import Fit
+from pmnlme.model.candidates import describe_support
+from pmnlme.model.display import Display, Shown
+
+if TYPE_CHECKING:
+    from xarray import DataTree
 
 
 @dataclass(frozen=True)
@@ -17,14 +23,14 @@ class PathRecord:
     spikes: Array
     slab: float
     columns: pd.Index
-    terms: pd.Index  # the term of each column
+    chosen: Array  # whether each column belongs to a selected term
     beta: Array  # (spike, column)
     threshold: Array
     models: Array  # the row of the table that each spike's support has
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Selection:
+class Selection(Shown):
     """The result of `select`, `stepwise` or `scan`.
 
     Attributes
@@ -41,6 +47,10 @@ class Selection:
         The candidates that were not searched, each with its reason.
     inclusion
         What `inclusion_probabilities` returns; None from `stepwise`.
+    path
+        The spike-and-slab path of each parameter, from `select`.
+    groups
+        From `scan`: each group's size, choice and criterion, or its error.
     """
 
     selected: Mapping[str, list[str]]
@@ -52,40 +62,26 @@ class Selection:
     candidates: Mapping[str, pd.Index]
     inclusion: pd.Series | None = None
     path: Mapping[str, PathRecord] | None = None
+    groups: pd.DataFrame | None = None
 
+    @cached_property
+    def idata(self) -> "DataTree":
+        """Everything above, labelled, with the chosen fit under ``best``."""
+        from pmnlme.selection.tree import selection_to_tree
 
-def conclude(board: Board, iterates: pd.DataFrame, burn_in: int) -> Selection:
-    """Settle the winner and give it a model of its own. `iterates` are the first model's."""
-    candidates, best = board.candidates, board.settle()
-    assert best.maximum is not None
-    model, names = candidates.model, list(candidates.model.params)
-    covariates = {
-        name: {term: model.held[name].get(term) for term in design.terms}
-        for name, design in model.designs.items()
-    }
-    for name, term in map(candidates.name, sorted(best.choice.support)):
-        covariates.setdefault(name, {})[term] = None
-    changes = {}
-    if best.choice.blocks != model.blocks:
-        params = {
-            name: replace(param, random=names.index(name) in best.maximum.structure.random)
-            for name, param in model.template.params.items()
-        }
-        blocks = [[names[j] for j in block] for block in best.choice.blocks if len(block) > 1]
-        changes = {"template": model.template.replace(**params), "covariance": blocks or "diagonal"}
-    terms = {
-        name: given if model.held.get(name) else list(given) for name, given in covariates.items()
-    }
-    kept = {*best.maximum.structure.labels, "omega", "corr"}
-    priors = {key: prior for key, prior in (model.priors or {}).items() if key in kept}
-    chosen = model.replace(covariates=terms, candidates=None, priors=priors, **changes)
-    fit = Fit.from_maximum(chosen, best.maximum, iterates, burn_in)
-    return Selection(
-        candidates.names(best.choice.support),
-        best.value,
-        board.penalty.name,
-        replace(fit, criteria={**fit.criteria, board.penalty.name: best.value}),
-        board.table(),
-        dict(candidates.set_aside),
-        {name: design.terms for name, design in model.candidate_designs.items()},
-    )
+        return selection_to_tree(self)
+
+    def display(self) -> Display:
+        """What was chosen, the closest rivals, and the chosen model's estimates."""
+        name = self.criterion_name
+        lines = [
+            f"Selected: {describe_support(self.selected)}",
+            f"Random effects: {', '.join(self.best.origin.random_effects) or 'none'}",
+            f"{name} {self.criterion:.2f}, the best of {len(self.table)} models; {len(self.set_aside)} candidates set aside",
+            self.best.convergence.reason,
+        ]
+        for what, table in (("refits", self.table), ("groups", self.groups)):
+            if table is not None and (failed := (table["error"] != "").sum()):
+                lines.append(f"{failed} {what} failed; see the error column.")
+        rivals = self.table.nsmallest(5, name)[["covariates", "random_effects", "loglik", name]]
+        return Display("Selection", lines, [rivals, self.best.estimates])

@@ -6,7 +6,7 @@ import numpy as np
 
 from pmnlme.data.cells import Array
 from pmnlme.likelihood.maximum import Maximum
-from pmnlme.model.candidates import Candidates, Pair, Pool, chunks
+from pmnlme.model.candidates import Candidates, Pair
 
 
 class Screen:

@@ -1,24 +1,24 @@
 """Choose among many candidates: the spike-and-slab path, then a search on eBIC."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from pmnlme.data.cells import Array, listing
-from pmnlme.likelihood.fit import iterates_of
 from pmnlme.likelihood.maximum import ROUGH, Maximum, maximize
-from pmnlme.model.candidates import Candidates, Pair
+from pmnlme.model.candidates import Candidates
 from pmnlme.model.inclusion import check_params, for_param, variances
 from pmnlme.model.model import Model
 from pmnlme.model.running import Progress, Seed, running
 from pmnlme.selection.board import Board
+from pmnlme.selection.conclusion import conclude
 from pmnlme.selection.moves import covariate_moves
-from pmnlme.selection.path import Path, Shrinkage, supports, term_probabilities
+from pmnlme.selection.path import Path, supports, term_probabilities
 from pmnlme.selection.penalties import Choice, Extended
-from pmnlme.selection.result import PathRecord, Selection, conclude
+from pmnlme.selection.result import PathRecord, Selection
 from pmnlme.selection.search import descend
 
 MAP_KIND = "inclusion probability, conditional on the MAP"
@@ -62,116 +62,98 @@ def select(
     """
     rng = np.random.default_rng(random_seed)
     with running(progressbar) as progress:
-        selector = Selector(model, spikes, slab, prior, search, min_carriers)
-        base, trace = maximize(model, model.structure(), rng, progress, ROUGH)
-        board = selector.board(base, progress)
-        path = selector.explore(board, rng, progress)
-        return selector.describe(
-            conclude(board, iterates_of(base, trace), trace.burn_in), board, path, rng, progress
-        )
+        settings = Settings.read(model, spikes, slab, search)
+        candidates = Candidates.prepare(model, min_carriers)
+        penalty = Extended(candidates, candidates.inclusion(prior))
+        base = maximize(model, model.structure(), rng, progress, ROUGH)[0]
+        run = Run(penalty, settings, base, rng, progress)
+        selection = conclude(run.board, rng, progress)
+        return replace(selection, inclusion=run.probabilities(), path=run.records())
 
 
-class Selector:
-    """The checked settings of a selection, and its stages."""
+@dataclass(frozen=True)
+class Settings:
+    """The checked options of a selection."""
 
-    def __init__(
-        self,
-        model: Model,
-        spikes: Any,
-        slab: Any,
-        prior: Any,
-        search: bool,
-        min_carriers: int | None,
-    ) -> None:
-        slab = model.checked_priors.slab if slab is None else slab
+    spikes: Any
+    slab: Any
+    search: bool
+
+    @classmethod
+    def read(cls, model: Model, spikes: Any, slab: Any, search: bool) -> Self:
+        """Refuse options that cannot apply to the model."""
         if not model.candidate_designs:
             raise ValueError("The model has no candidates. List them in Model(candidates=).")
+        slab = model.checked_priors.slab if slab is None else slab
         for what, setting in (("spikes", spikes), ("slab", slab)):
             check_params(what, setting, model.candidate_designs)
             for name in model.candidate_designs:
                 if (given := for_param(setting, name)) is not None:
                     variances(what, given)
-        if not search and (fixed := set(model.candidate_designs) - set(model.random_effects)):
+        if not search and (plain := set(model.candidate_designs) - set(model.random_effects)):
             raise ValueError(
-                f"The path needs a random effect on {listing(fixed)}. Give it one, or leave "
+                f"The path needs a random effect on {listing(plain)}. Give it one, or leave "
                 "search=True, which handles such candidates."
             )
-        self.candidates = Candidates.prepare(model, min_carriers)
-        self.inclusion = self.candidates.inclusion(prior)
-        self.spikes, self.slab, self.search = spikes, slab, search
+        return cls(spikes, slab, search)
 
-    def board(self, base: Maximum, progress: Progress, elsewhere: int = 0) -> Board:
-        """A board that holds the model with no candidate."""
-        board = Board(
-            self.candidates, Extended(self.candidates, self.inclusion, elsewhere), progress
-        )
-        board.begin(Choice(frozenset(), base.structure.blocks), base, "empty")
-        return board
 
-    def explore(
-        self, board: Board, rng: np.random.Generator, progress: Progress
-    ) -> tuple[Path, dict[int, Shrinkage]]:
-        """Score the supports of the path, then search from the best."""
-        empty = board.best
-        assert empty.maximum is not None
-        path = Path(self.candidates, empty.maximum, self.inclusion, self.spikes, self.slab)
-        parts = path.run(rng, progress) if path.settings else {}
-        # Small supports go first, so that each starts from a fit that is close to it.
-        for support in sorted(dict.fromkeys(supports(parts)), key=len):
-            board.score([Choice(support, empty.choice.blocks)], board.best, "path")
-        if self.search:
-            descend(board, {"search": covariate_moves})
-        return path, parts
+class Run:
+    """Score the supports of the path on `board`, then search from the best."""
 
-    def describe(
+    def __init__(
         self,
-        selection: Selection,
-        board: Board,
-        explored: tuple[Path, dict[int, Shrinkage]],
+        penalty: Extended,
+        settings: Settings,
+        base: Maximum,
         rng: np.random.Generator,
         progress: Progress,
-    ) -> Selection:
-        """Add the path and the inclusion probabilities."""
-        (path, parts), (support, blocks) = explored, board.best.choice
-        rows = {choice: row for row, choice in enumerate(board.scored)}
-        models = np.array([rows[Choice(each, blocks)] for each in supports(parts)])
-        records = {}
-        for param, part in parts.items():
-            design = self.candidates.pools[param].design
-            records[list(self.candidates.model.params)[param]] = PathRecord(
-                part.spikes,
-                part.slab,
-                design.labels,
-                design.terms[design.term_of],
-                part.beta.astype(np.float32),
-                part.threshold(),
-                models,
+    ) -> None:
+        self._candidates, self._rng, self._progress = penalty.candidates, rng, progress
+        self.board = board = Board(penalty.candidates, penalty, progress)
+        blocks = base.structure.blocks
+        board.begin(Choice(frozenset(), blocks), base, "empty")
+        self._path = Path(
+            penalty.candidates, base, penalty.inclusion, settings.spikes, settings.slab
+        )
+        self._parts = self._path.run(rng, progress) if self._path.settings else {}
+        self._choices = [Choice(support, blocks) for support in supports(self._parts)]
+        # Small supports go first, so that each starts from a fit that is close to it.
+        for choice in sorted(dict.fromkeys(self._choices), key=lambda each: len(each.support)):
+            board.score([choice], board.best, "path")
+        if settings.search:
+            descend(board, {"search": covariate_moves})
+
+    def _chosen(self, param: int) -> Array:
+        terms = [term for owner, term in self.board.best.choice.support if owner == param]
+        return np.isin(np.arange(len(self._candidates.pools[param])), terms)
+
+    def records(self) -> dict[str, PathRecord]:
+        """The path of each parameter."""
+        models = np.array([list(self.board.scored).index(choice) for choice in self._choices])
+        found = {}
+        for param, part in self._parts.items():
+            design = self._candidates.pools[param].design
+            chosen, beta = self._chosen(param)[design.term_of], part.beta.astype(np.float32)
+            name = list(self._candidates.model.params)[param]
+            found[name] = PathRecord(
+                part.spikes, part.slab, design.labels, chosen, beta, part.threshold(), models
             )
-        found = _probabilities(path, parts, support, rng, progress)
-        values = [
-            found.get(param, np.isin(np.arange(len(pool)), [t for p, t in support if p == param]))
-            for param, pool in self.candidates.pools.items()
-        ]
-        inclusion = pd.Series(np.concatenate([[], *values]), self.candidates.index, name=MAP_KIND)
-        return replace(selection, inclusion=inclusion, path=records)
+        return found
 
+    def probabilities(self) -> pd.Series:
+        """Slab probabilities at the widest spike whose MAP has the chosen support.
 
-def _probabilities(
-    path: Path,
-    parts: Mapping[int, Shrinkage],
-    support: frozenset[Pair],
-    rng: np.random.Generator,
-    progress: Progress,
-) -> dict[int, Array]:
-    """Slab probabilities at the widest spike whose MAP has the chosen support.
-
-    If the path never met that support, the MAP is sought again starting from it.
-    """
-    if not parts:
-        return {}
-    wanted = frozenset(pair for pair in support if pair[0] in parts)
-    if wanted not in supports(parts):
-        parts = path.run(rng, progress, slice(None, None, 5), wanted)
-    misses = np.array([len(each ^ wanted) for each in supports(parts)])
-    run = np.flatnonzero(misses == misses.min())[-1]
-    return {param: term_probabilities(part)[run] for param, part in parts.items()}
+        If the path never met that support, the MAP is sought again starting from it. Candidates
+        on a parameter with no random effect are not on the path, and get 0 or 1.
+        """
+        parts, found = self._parts, {}
+        if parts:
+            wanted = frozenset(pair for pair in self.board.best.choice.support if pair[0] in parts)
+            if wanted not in supports(parts):
+                parts = self._path.run(self._rng, self._progress, slice(None, None, 5), wanted)
+            misses = np.array([len(each ^ wanted) for each in supports(parts)])
+            run = np.flatnonzero(misses == misses.min())[-1]
+            found = {param: term_probabilities(part)[run] for param, part in parts.items()}
+        values = [found.get(param, self._chosen(param)) for param in self._candidates.pools]
+        return pd.Series(np.concatenate([[], *values]), self._candidates.index, name=MAP_KIND)

@@ -9,16 +9,16 @@ import numpy as np
 
 from pmnlme.data.cells import listing
 from pmnlme.likelihood.criteria import CRITERIA
-from pmnlme.likelihood.fit import iterates_of
 from pmnlme.likelihood.maximum import ROUGH, maximize
 from pmnlme.model.candidates import Candidates, Pair
 from pmnlme.model.model import Model
 from pmnlme.model.running import Seed, running
 from pmnlme.model.structure import Blocks, canonical
 from pmnlme.selection.board import Board
+from pmnlme.selection.conclusion import conclude
 from pmnlme.selection.moves import covariate_moves, every_structure, random_effect_moves
 from pmnlme.selection.penalties import Choice, Counted
-from pmnlme.selection.result import Selection, conclude
+from pmnlme.selection.result import Selection
 from pmnlme.selection.search import Moves, descend
 
 MOST_EXHAUSTIVE = 4096
@@ -76,9 +76,8 @@ def stepwise(
         structure = board.structure(first)
         if not structure.full_rank:
             raise ValueError("The starting covariates are collinear or too many; start with fewer.")
-        base, trace = maximize(
-            model, structure, np.random.default_rng(random_seed), progress, ROUGH
-        )
+        rng = np.random.default_rng(random_seed)
+        base = maximize(model, structure, rng, progress, ROUGH)[0]
         board.begin(first, base, "start")
 
         kinds: dict[str, Moves] = {}
@@ -91,7 +90,7 @@ def stepwise(
             _exhaust(board, structures)
         else:
             descend(board, kinds)
-        return conclude(board, iterates_of(base, trace), trace.burn_in)
+        return conclude(board, rng, progress)
 
 
 def _searched(model: Model, given: bool | Sequence[str]) -> list[int]:

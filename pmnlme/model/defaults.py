@@ -1,15 +1,17 @@
 """Weak default priors, scaled to the data."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from pmnlme.data.cells import Array
 from pmnlme.model.compiled import Density
-from pmnlme.model.model import Model
 from pmnlme.model.running import running
 from pmnlme.model.stencil import Scales
+
+if TYPE_CHECKING:
+    from pmnlme.model.model import Model
 
 LKJ = 2.0
 
@@ -27,11 +29,13 @@ class Defaults:
     unit: Array
 
     @classmethod
-    def of(cls, model: Model) -> Self:
+    def of(cls, model: "Model") -> Self:
         """From the model's starts; nothing is compiled or fitted."""
         start = model.starts[-1]
         with running():
-            width = Scales.measure(model, Density(model.graphs.density, model.rows, compiled=False), start).width
+            width = Scales.measure(
+                model.params, Density(model.graphs.density, model.rows, compiled=False), start
+            ).width
         free = np.array([param.transform == "identity" for param in model.params.values()])
         return cls(start, np.where(free, 2 * np.maximum(np.abs(start), width), 1.0))
 

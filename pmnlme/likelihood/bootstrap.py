@@ -1,0 +1,161 @@
+"""Refit on resampled or simulated data."""
+
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from os import PathLike
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from pmnlme.data.cells import Array
+from pmnlme.likelihood.maximum import ROUGH, approach
+from pmnlme.likelihood.result import Fit
+from pmnlme.model.checkpoint import Checkpoint, digest
+from pmnlme.model.compiled import Density
+from pmnlme.model.display import Display, Shown
+from pmnlme.model.jobs import describe
+from pmnlme.model.model import Model
+from pmnlme.model.running import Progress, Seed, running
+from pmnlme.model.structure import Structure
+
+if TYPE_CHECKING:
+    from xarray import DataTree
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bootstrap(Shown):
+    """The result of `bootstrap`.
+
+    Attributes
+    ----------
+    replicates
+        The estimates of each replicate; a row of NaN where it failed.
+    failures
+        The reason for each replicate that failed.
+    estimates
+        The fit's estimates, with the standard deviation and 95% percentile interval of the rest.
+    """
+
+    kind: str
+    replicates: pd.DataFrame
+    failures: Mapping[int, str]
+    estimates: pd.DataFrame
+
+    @cached_property
+    def idata(self) -> "DataTree":
+        """The tables above, labelled."""
+        import xarray as xr
+
+        from pmnlme.likelihood.tree import frame_to_dataset, plain
+
+        reasons = np.array(
+            [self.failures.get(at, "") for at in self.replicates.index], dtype=object
+        )
+        replicates = xr.Dataset(
+            {
+                "value": (("replicate", "quantity"), self.replicates.to_numpy()),
+                "failure": ("replicate", reasons),
+            },
+            {
+                "replicate": self.replicates.index.to_numpy(),
+                "quantity": plain(self.replicates.columns),
+            },
+            {"kind": self.kind},
+        )
+        return xr.DataTree.from_dict(
+            {"replicates": replicates, "estimates": frame_to_dataset(self.estimates)}
+        )
+
+    def display(self) -> Display:
+        """The table, under the count of failures."""
+        line = (
+            f"{len(self.replicates)} replicates ({self.kind}), of which {len(self.failures)} failed"
+        )
+        return Display("Bootstrap", [line], [self.estimates])
+
+
+def bootstrap(
+    fit: Fit,
+    *,
+    replicates: int = 200,
+    kind: str = "subjects",
+    executor: Executor | None = None,
+    checkpoint: str | PathLike[str] | None = None,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+) -> Bootstrap:
+    """Standard errors and percentile intervals from refits.
+
+    Parameters
+    ----------
+    fit
+        A `Fit`; for a selection, its ``best``, whose choice of model is then taken as given.
+    replicates
+        How many refits.
+    kind
+        ``"subjects"`` resamples whole subjects; ``"parametric"`` simulates from the fit.
+    executor
+        Runs the refits in parallel, with the same result.
+    checkpoint
+        A folder that keeps each finished refit, so that the same call resumes killed work.
+    random_seed, progressbar
+        As for `fit`.
+    """
+    if not isinstance(fit, Fit):
+        raise ValueError("bootstrap takes a Fit; for a selection, pass its .best.")
+    if kind not in ("subjects", "parametric"):
+        raise ValueError(f"kind must be 'subjects' or 'parametric', not {kind!r}.")
+    if not isinstance(replicates, int | np.integer) or replicates < 2:
+        raise ValueError(f"replicates must be a whole number, at least 2, not {replicates!r}.")
+    model, labels = fit.model, fit.charges.index
+    with running(progressbar) as progress:
+        store = Checkpoint(
+            checkpoint,
+            partial(digest, model, "bootstrap", kind, np.round(fit.theta, 8)),
+            random_seed,
+        )
+        light = model.without_candidates()
+        jobs = [store.rng(at) for at in range(replicates)]
+        results = store.run(
+            partial(_replicate, light, fit.theta, kind), jobs, executor, progress, "Replicates"
+        )
+    failures = {
+        at: describe(each) for at, each in enumerate(results) if isinstance(each, Exception)
+    }
+    values = [[np.nan] * len(labels) if at in failures else each for at, each in enumerate(results)]
+    table = pd.DataFrame(values, pd.RangeIndex(replicates, name="replicate"), labels)
+    spread = {"se": table.std(), "lower": table.quantile(0.025), "upper": table.quantile(0.975)}
+    return Bootstrap(kind, table, failures, fit.estimates.assign(**spread))
+
+
+def _replicate(model: Model, theta: Array, kind: str, rng: np.random.Generator) -> list[float]:
+    structure, rows, count = model.structure(), model.rows, model.data.n_subjects
+    coef, chol = structure.unpack(theta)
+    mean = structure.mean(coef)
+    if kind == "subjects":
+        picked = rng.integers(count, size=count)
+        offset, effects = model.effects(model.designs, count)
+        effects = [replace(each, values=each.values[picked]) for each in effects]
+        structure, rows = (
+            Structure(model.params, offset[picked], effects, model.blocks),
+            rows.take(picked),
+        )
+        if not structure.full_rank:
+            raise ValueError("A covariate is constant or collinear in this resample.")
+    else:
+        phi = mean + rng.standard_normal((count, chol.shape[1])) @ chol.T
+        response, flags = rows.censor(model.draw(rows, phi[None], rng)[1][0])
+        if not np.isfinite(response).all():
+            raise ValueError("The curve is undefined for a simulated subject.")
+        limit = np.where(flags == rows.censored, rows.limit, np.where(flags < 0, np.inf, -np.inf))
+        rows = replace(rows, response=response, censored=flags.astype(float), limit=limit)
+    density = Density(model.graphs.density, rows, compiled=True)
+    maximum = approach(model, structure, density, mean.mean(axis=0)[None], rng, Progress())[
+        0
+    ].polish(ROUGH / 2)
+    if not maximum.converged:
+        raise ArithmeticError("The refit did not converge.")
+    return structure.natural_values(structure.working_values(maximum.theta)).tolist()

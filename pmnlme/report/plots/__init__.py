@@ -1,0 +1,1 @@
+"""Plots on arviz-plots; each returns its PlotCollection, whose ``data`` are the numbers drawn."""

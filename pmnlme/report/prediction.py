@@ -1,0 +1,192 @@
+"""Predict and simulate from a result."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pmnlme.data.cells import Array, chunks, listing
+from pmnlme.data.table import Data
+from pmnlme.likelihood.individuals import Individuals
+from pmnlme.likelihood.population import Population
+from pmnlme.likelihood.quadrature import Integrals
+from pmnlme.model.compiled import Density
+from pmnlme.model.graph import Graphs
+from pmnlme.model.model import Model
+from pmnlme.model.running import Seed, running
+from pmnlme.model.stencil import Scales
+from pmnlme.report.results import Estimate, estimate, is_posterior, new_effects
+from pmnlme.report.targets import Targets
+
+_INTERVALS = ("confidence", "prediction", None)
+
+
+def predict(
+    result: Any,
+    data: Data | pd.DataFrame | None = None,
+    *,
+    times: Any = None,
+    level: str = "population",
+    interval: str | None = "confidence",
+    probability: float = 0.95,
+    draws: int = 1000,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+) -> pd.DataFrame:
+    """The curve, with columns subject, time, estimate, lower and upper.
+
+    Parameters
+    ----------
+    result
+        A `Fit`, a `Selection` or a posterior.
+    data
+        Where to predict: by default the fitted rows. A table has the fitted column names and
+        needs no response. Subjects of the fit keep the doses and covariates that it leaves out.
+    times
+        Predict at these times for every subject, in place of the rows' own.
+    level
+        ``"population"`` sets the random effects to zero. ``"individual"`` uses each subject's
+        own: from the fit, else from a new subject's responses, else from the population.
+    interval
+        ``"confidence"`` for the curve, ``"prediction"`` for a new observation (at the population
+        level, of a new subject), or None. Both carry the uncertainty of the estimates.
+    probability, draws
+        The interval's coverage, and the number of simulations behind it.
+    random_seed, progressbar
+        As for `fit`.
+    """
+    if level not in ("population", "individual"):
+        raise ValueError(f"level must be 'population' or 'individual', not {level!r}.")
+    if interval not in _INTERVALS or not 0 < probability < 1 or draws < 2:
+        raise ValueError(
+            f"interval must be one of {listing(_INTERVALS)}, with a probability between 0 and 1 and at least 2 draws."
+        )
+    rng = np.random.default_rng(random_seed)
+    with running(progressbar) as progress:
+        found = estimate(result)
+        model, targets = found.model, Targets.read(found.point, data, times)
+        rows, mean = targets.rows, found.point.mean(targets.covariates)
+        known, eta = targets.known >= 0, np.zeros_like(mean[0])
+        if level == "individual":
+            eta[known] = found.eta[targets.known[known]]
+            informed, own = _new_subjects(
+                found, targets if times is None else Targets.read(found.point, data), mean[0]
+            )
+            if own is not None:
+                eta[informed] = own.mode - own.expected
+        columns = {"estimate": model.curve(rows)((mean + eta).T)[:, 0]}
+        if interval is None:
+            return targets.frame(**columns)
+
+        population, fitted = found.draws(draws, rng)
+        phi = population.mean(targets.covariates)
+        if level == "individual" or interval == "prediction":
+            effects = new_effects(population, len(known), draws, rng)
+            if level == "individual":
+                effects[:, known] = fitted[:, targets.known[known]]
+                if own is not None:
+                    noise = own.factor @ rng.standard_normal(
+                        (len(informed), own.factor.shape[2], draws)
+                    )
+                    effects[:, informed] = own.centre - mean[0, informed] + noise.transpose(2, 0, 1)
+            phi += effects
+        tails, bounds = [(1 - probability) / 2, (1 + probability) / 2], []
+        for part in chunks(len(rows.time), max(1, draws // 4)):
+            curve, response = model.draw(rows.pick(np.arange(len(rows.time))[part]), phi, rng)
+            values = curve if interval == "confidence" else response
+            bounds.append(
+                (np.nanquantile if np.isnan(values).any() else np.quantile)(values, tails, axis=0)
+            )
+            progress.show("Intervals", part.start, len(rows.time))
+        lower, upper = np.hstack(bounds)
+        return targets.frame(**columns, lower=lower, upper=upper)
+
+
+def _new_subjects(
+    found: Estimate, targets: Targets, mean: Array
+) -> tuple[Array, Individuals | None]:
+    """The new subjects that come with responses, and what those say at the estimates."""
+    model, chol = found.model, found.point.chol[0]
+    rows = targets.rows.pick(
+        np.flatnonzero(targets.measured & (targets.known < 0)[targets.rows.subject])
+    )
+    informed = np.unique(rows.subject)
+    if not len(informed) or not chol.size:
+        return informed, None
+    rows, count, size = rows.take(informed), len(informed), chol.shape[1]
+    density = Density(Graphs(model.template, model.observation, rows).density, rows, compiled=False)
+    nodes = np.zeros((count, size)), np.tile(np.eye(size), (count, 1, 1))
+    integrals = Integrals(
+        density, np.random.default_rng(0).random((count, size)), mean[informed], chol, *nodes
+    )
+    for level in (0, 2):
+        integrals.evaluate(np.arange(count), np.full(count, level))
+    if len(lost := informed[~np.isfinite(integrals.loglik)]):
+        raise ValueError(
+            f"The responses of subjects {listing(targets.data.subjects[lost])} are impossible under the model."
+        )
+    steps = Scales.measure(model.params, density, mean[informed].mean(axis=0)).steps()
+    return informed, Individuals.at(
+        model.structure(), integrals, steps, np.zeros((count, len(chol), len(chol)))
+    )
+
+
+def simulate(
+    result: Any,
+    data: Data | pd.DataFrame | None = None,
+    *,
+    params: Mapping[str, float] | pd.Series | None = None,
+    replicates: int = 1,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+) -> pd.DataFrame:
+    """The data's records with simulated responses for new subjects, and a column ``replicate``.
+
+    Responses are censored at the data's limits. The table can be passed back to `Data`.
+
+    Parameters
+    ----------
+    result
+        A `Fit` or `Selection`; a posterior, which gives each replicate its own draw; or a
+        `Model` with `params`.
+    data
+        The design, as for `predict`; by default that of the fit.
+    params
+        For a `Model`: a value for each row of `summary`.
+    replicates
+        How many data sets.
+    random_seed, progressbar
+        As for `fit`.
+    """
+    if isinstance(result, Model) == (params is None):
+        raise ValueError("Give either a result, or a Model with params={row of summary: value}.")
+    if not isinstance(replicates, int | np.integer) or replicates < 1:
+        raise ValueError(f"replicates must be a positive whole number, not {replicates!r}.")
+    rng = np.random.default_rng(random_seed)
+    with running(progressbar):
+        if params is not None:
+            population = Population.from_values(result, params)
+        else:
+            found = estimate(result)
+            population = found.draws(replicates, rng)[0] if is_posterior(result) else found.point
+        targets = Targets.read(population, data)
+        phi = population.mean(targets.covariates) + new_effects(
+            population, len(targets.known), replicates, rng
+        )
+        response, flags = targets.rows.censor(population.model.draw(targets.rows, phi, rng)[1])
+    design = targets.data
+    records = design.covariates.records
+    table = records.iloc[np.tile(np.arange(len(records)), replicates)].reset_index(drop=True)
+    for role, values in (("response", response), ("censored", flags)):
+        if (name := design.names[role]) is not None:
+            column = np.full((replicates, len(records)), np.nan if role == "response" else 0)
+            column[:, design.observed] = values
+            table[name] = column.ravel()
+    return table.assign(
+        **{
+            "replicate_" if "replicate" in table else "replicate": np.repeat(
+                np.arange(replicates), len(records)
+            )
+        }
+    )

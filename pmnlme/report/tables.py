@@ -1,0 +1,129 @@
+"""The tables of any result."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pmnlme.likelihood.bootstrap import Bootstrap
+from pmnlme.likelihood.result import Fit
+from pmnlme.report.results import is_posterior
+from pmnlme.selection.result import Selection
+
+POSTERIOR_KIND = "posterior inclusion probability"
+
+
+def summary(result: Any) -> pd.DataFrame:
+    """Estimates with standard errors and 95% intervals.
+
+    The rows are typical values on the natural scale at zero covariates, ``beta[V, Wt]`` per unit
+    of the covariate, ``omega[V]`` as a standard deviation, ``corr[CL, V]`` and the residual's.
+
+    Parameters
+    ----------
+    result
+        A `Fit`, a `Selection` (its best fit), a `Bootstrap`, or a posterior, which gives means,
+        standard deviations and equal-tailed intervals.
+    """
+    if isinstance(result, Fit | Selection | Bootstrap):
+        return (result.best if isinstance(result, Selection) else result).estimates.copy()
+    draws = population_draws(result)
+    flat = np.array([values.ravel() for values in draws.values()])
+    lower, upper = np.quantile(flat, [0.025, 0.975], axis=1)
+    columns = {
+        "estimate": flat.mean(axis=1),
+        "se": flat.std(axis=1, ddof=1),
+        "lower": lower,
+        "upper": upper,
+    }
+    table = pd.DataFrame(columns, pd.Index(list(draws), name="quantity"))
+    if "held" in result.children:
+        held = result["held"]["value"].to_series()
+        table = table.reindex([*table.index, *held.index])
+        table.loc[held.index, "estimate"] = held
+    return table
+
+
+def population_draws(idata: Any) -> dict[str, np.ndarray]:
+    """The draws (chain, draw) of each row of `summary`."""
+    if not is_posterior(idata):
+        raise ValueError(
+            f"Expected the result of fit, select, stepwise, scan or sample, not {type(idata).__name__}."
+        )
+    posterior, found = idata["posterior"], {}
+    if "quantities" in idata.attrs:
+        names = idata.attrs["quantities"].split("\n")
+    else:  # from pm.sample on a generated model
+        scalars = [
+            name
+            for name, x in posterior.data_vars.items()
+            if x.ndim == 2 and not name.startswith("mu_")
+        ]
+        names = [
+            *scalars,
+            *(
+                name
+                for name in ("beta", "omega", "corr")
+                if name in posterior and name not in scalars
+            ),
+        ]
+    for name in names:
+        values = posterior[name].transpose("chain", "draw", ...)
+        if values.ndim == 2:
+            found[name] = values.to_numpy()
+        else:
+            labels = values[values.dims[2]].to_numpy()
+            found |= {
+                f"{name.rstrip('_')}[{label}]": values.to_numpy()[..., at]
+                for at, label in enumerate(labels)
+            }
+    return found
+
+
+def inclusion_probabilities(result: Any) -> pd.Series:
+    """The probability that each candidate acts on its parameter, indexed by (param, covariate).
+
+    The Series' name says which kind. From `select` and `scan` it is conditional on the MAP, and
+    near 0 or 1. From `sample` it is the posterior probability. Candidates set aside are absent.
+    """
+    if isinstance(result, Selection) and result.inclusion is not None:
+        return result.inclusion.copy()
+    if is_posterior(result) and "inclusion" in result.children:
+        from pmnlme.selection.tree import probabilities
+
+        return probabilities(
+            result["inclusion"], result["inclusion"]["probability"].mean("chain"), POSTERIOR_KIND
+        )
+    if is_posterior(result):  # from pm.sample on a generated model
+        counted = {
+            name.removeprefix("included_"): values.mean(("chain", "draw")).to_series()
+            for name, values in result["posterior"].data_vars.items()
+            if name.startswith("included_")
+        }
+        if counted:
+            return pd.concat(counted, names=["param", "covariate"]).rename(POSTERIOR_KIND)
+    raise ValueError(
+        "Inclusion probabilities come from select, scan or sample, on a model with candidates."
+    )
+
+
+def _posterior_table(idata: Any, group: str) -> pd.DataFrame:
+    if not is_posterior(idata) or group not in idata.children:
+        raise ValueError("This needs the result of sample, on a model with candidates.")
+    from pmnlme.likelihood.tree import dataset_to_frame
+
+    return dataset_to_frame(idata[group])
+
+
+def inclusion_groups(idata: Any) -> pd.DataFrame:
+    """The posterior probability that at least one of each group of correlated candidates is in.
+
+    A group is a likely candidate and those correlated with it at 0.8 or more. ``chain_range`` is
+    the largest difference between two chains.
+    """
+    return _posterior_table(idata, "groups")
+
+
+def commonest_supports(idata: Any) -> pd.DataFrame:
+    """The twenty likeliest sets of candidates, with ``chain_range`` as in `inclusion_groups`."""
+    return _posterior_table(idata, "supports")

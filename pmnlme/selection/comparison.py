@@ -1,0 +1,119 @@
+"""Compare fits by a criterion, and test one random effect."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+from scipy.special import chdtrc
+
+from pmnlme.data.cells import listing
+from pmnlme.likelihood.maximum import maximize
+from pmnlme.likelihood.result import Fit
+from pmnlme.model.running import Seed, running
+from pmnlme.model.structure import canonical
+from pmnlme.selection.result import Selection
+
+
+def compare(fits: Mapping[str, Fit | Selection], *, criterion: str | None = None) -> pd.DataFrame:
+    """One row for each fit of the same data, best first.
+
+    ``delta`` is the criterion less the best, and ``weight`` is ``exp(-delta / 2)`` scaled to
+    sum to 1.
+
+    Parameters
+    ----------
+    fits
+        Fits by name; a `Selection` stands for its best.
+    criterion
+        What to rank by: by default ebic if every fit comes from a selection, else bic_hybrid.
+    """
+    if (
+        not isinstance(fits, Mapping)
+        or not fits
+        or not all(isinstance(x, Fit | Selection) for x in fits.values())
+    ):
+        raise ValueError("compare takes {name: fit}. For posteriors use az.compare.")
+    found = {
+        name: each.best if isinstance(each, Selection) else each for name, each in fits.items()
+    }
+    first, *_ = found
+    data = found[first].origin.data
+    if others := [
+        name for name, fit in found.items() if fit.origin.data.fingerprint != data.fingerprint
+    ]:
+        raise ValueError(
+            f"{listing(others)} and {first!r} were fitted to different data, so their likelihoods "
+            "cannot be compared. Fit them to the same observations."
+        )
+    table = pd.DataFrame(
+        [
+            {"loglik": x.loglik, "loglik_se": x.loglik_se, "n_params": len(x.charges), **x.criteria}
+            for x in found.values()
+        ],
+        pd.Index(list(found), name="model"),
+    )
+    shared = [name for name in table.columns[3:] if table[name].notna().all()]
+    criterion = criterion or ("ebic" if "ebic" in shared else "bic_hybrid")
+    if criterion not in shared:
+        raise ValueError(
+            f"criterion must be one that every fit has, {listing(shared)}; not {criterion!r}."
+        )
+    delta = table[criterion] - table[criterion].min()
+    weight = np.exp(-delta / 2)
+    table = table.assign(
+        delta=delta, weight=weight / weight.sum(), converged=[x.converged for x in found.values()]
+    )
+    table.attrs["criterion"] = criterion
+    return table.sort_values("delta", kind="stable")
+
+
+def random_effect_test(
+    fit: Fit, param: str, *, random_seed: Seed = None, progressbar: bool = True
+) -> pd.Series:
+    """The likelihood-ratio test of dropping one random effect.
+
+    Zero is on the boundary of a variance, so with k covariances dropped beside it the statistic
+    is an equal mixture of chi-squares on k and k + 1 degrees of freedom (Stram and Lee 1994).
+
+    Parameters
+    ----------
+    fit
+        The fit that has the random effect.
+    param
+        Its parameter.
+    random_seed, progressbar
+        As for `fit`.
+
+    Returns
+    -------
+    pandas.Series
+        statistic, p_value, covariances (k), loglik and loglik_without.
+    """
+    model = fit.model
+    if param not in model.random_effects:
+        raise ValueError(
+            f"{param!r} has no random effect to test; {listing(model.random_effects)} do."
+        )
+    if model.checked_priors.given or model.checked_priors.lkj:
+        raise ValueError(
+            "A likelihood-ratio test needs maximum likelihood: fit the model with no priors."
+        )
+    dropped = list(model.params).index(param)
+    blocks = canonical([j for j in block if j != dropped] for block in model.blocks)
+    with running(progressbar) as progress:
+        without = maximize(
+            model, model.structure(blocks=blocks), np.random.default_rng(random_seed), progress
+        )[0]
+    statistic = max(0.0, 2 * (fit.loglik - without.loglik))
+    count = next(len(block) for block in model.blocks if dropped in block) - 1
+    tail = chdtrc(count, statistic) if count else 0.0
+    # A statistic within the numerical error is the mixture's point mass at zero.
+    felt = statistic > 2 * np.hypot(fit.loglik_se, without.error)
+    found = {
+        "statistic": statistic,
+        "p_value": (tail + chdtrc(count + 1, statistic)) / 2 if felt else 1.0,
+        "covariances": count,
+        "loglik": fit.loglik,
+        "loglik_without": without.loglik,
+    }
+    return pd.Series(found, name=f"random effect on {param}")

@@ -1,0 +1,61 @@
+"""Turn the winner of a search into a result."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pmnlme.likelihood.fit import complete
+from pmnlme.likelihood.maximum import approach
+from pmnlme.model.candidates import Candidates
+from pmnlme.model.model import Model
+from pmnlme.model.running import Progress
+from pmnlme.model.structure import Structure
+from pmnlme.selection.board import Board
+from pmnlme.selection.penalties import Choice
+from pmnlme.selection.result import Selection
+
+
+def conclude(board: Board, rng: np.random.Generator, progress: Progress) -> Selection:
+    """Settle the winner, and check its warm-started fit against SAEM from the model's starts."""
+    candidates, best = board.candidates, board.settle()
+    assert best.maximum is not None
+    structure, density = best.maximum.structure, best.maximum.surface.density
+    chosen = _model_of(candidates, best.choice, structure)
+    afresh, trace = approach(chosen, structure, density, chosen.starts, rng, progress)
+    if afresh.point.objective > best.maximum.point.objective + 1:
+        best.maximum = max(best.maximum, afresh.polish(), key=lambda each: each.loglik)
+    fit = complete(chosen, best.maximum, trace)
+    return Selection(
+        candidates.names(best.choice.support),
+        best.value,
+        board.penalty.name,
+        replace(fit, criteria={**fit.criteria, board.penalty.name: best.value}),
+        board.table(),
+        dict(candidates.set_aside),
+        {name: design.terms for name, design in candidates.model.candidate_designs.items()},
+    )
+
+
+def _model_of(candidates: Candidates, choice: Choice, structure: Structure) -> Model:
+    """The user's model with the chosen terms always in, and the chosen random effects."""
+    model, names = candidates.model, structure.names
+    covariates = {
+        name: {term: model.held[name].get(term) for term in design.terms}
+        for name, design in model.designs.items()
+    }
+    for name, term in map(candidates.name, sorted(choice.support)):
+        covariates.setdefault(name, {})[term] = None
+    changes = {}
+    if choice.blocks != model.blocks:
+        params = {
+            name: replace(param, random=bool(names.index(name) in structure.random))
+            for name, param in model.template.params.items()
+        }
+        blocks = [[names[j] for j in block] for block in choice.blocks if len(block) > 1]
+        changes = {"template": model.template.replace(**params), "covariance": blocks or "diagonal"}
+    terms = {
+        name: given if model.held.get(name) else list(given) for name, given in covariates.items()
+    }
+    kept = {*structure.labels, "omega", "corr"}
+    priors = {key: prior for key, prior in (model.priors or {}).items() if key in kept}
+    return model.replace(covariates=terms, candidates=None, priors=priors, **changes)
