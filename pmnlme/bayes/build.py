@@ -1,10 +1,12 @@
 """Write a `Model` as a PyMC model."""
 
 from dataclasses import replace
+from itertools import count as count_from
 from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.replace import clone_replace
 
@@ -26,12 +28,18 @@ class Builder:
     """Builds `pymc`, and keeps what sampling needs to start it and to read its draws.
 
     A quick fit with no candidates sets the slab and the samplers' coordinates. It has a fixed
-    seed, so that one `Model` always gives the same PyMC model.
+    seed, so that one `Model` always gives the same PyMC model. A `reusable` one keeps every number
+    that comes from the data out of its graph, so other data reuse its compiled code.
     """
 
-    def __init__(self, model: Model, min_carriers: int | None, progress: Progress) -> None:
+    def __init__(
+        self, model: Model, min_carriers: int | None, progress: Progress, reusable: bool = False
+    ) -> None:
+        self._reusable, self._numbers = reusable, count_from()
         self.model, self.structure = model, model.structure()
         self.candidates = Candidates.prepare(model, min_carriers)
+        # nutpie compiles afresh each time, and is quicker at it with constants.
+        self._reusable &= bool(self.candidates.pools)
         self._inclusion = self.candidates.inclusion()
         self.defaults, self._priors = Defaults.of(model), model.checked_priors.given
         self.base = maximize(model, self.structure, np.random.default_rng(0), progress, ROUGH)[0]
@@ -41,6 +49,12 @@ class Builder:
         self.covariance = axes / np.abs(strength) @ axes.T  # of the coefficients, roughly
         self.plans: dict[int, Plan] = {}
         structure, names = self.structure, self.structure.names
+        self._conditioned = Conditioned.from_fit(
+            self.base.point.surrogate,
+            self.base.between_variance,
+            structure.random,
+            structure.pattern,
+        )
         coords = {
             "subject": model.data.subjects,
             "obs": np.arange(model.data.n_obs),
@@ -55,6 +69,13 @@ class Builder:
     def name(self, wanted: str) -> str:
         """The name of one of the library's variables, which gives way to the user's."""
         return variable_name(wanted, self.model.params)
+
+    def _number(self, value: Any) -> Any:
+        """A number or array that depends on the data."""
+        value = np.asarray(value, dtype=float)
+        if not self._reusable:
+            return pt.constant(value)
+        return pytensor.shared(value, f"number {next(self._numbers)}", shape=value.shape)
 
     def _given(self, name: str, label: str) -> Any:
         """Register a copy of the user's prior."""
@@ -75,7 +96,9 @@ class Builder:
         self.to_user[:, stated] /= np.diag(self.to_user)[stated]
         design = structure.design @ np.linalg.solve(structure.to_user, self.to_user)
         self.coefficients, values = self._coefficients(stated)
-        user = pt.dot(self.to_user, pt.stack(values)) if len(values) > count else values
+        user = (
+            pt.dot(self._number(self.to_user), pt.stack(values)) if len(values) > count else values
+        )
         if len(values) > count:
             pm.Deterministic(self.name("beta"), user[count:], dims="effect")
             covariates = pm.Data(
@@ -89,7 +112,7 @@ class Builder:
             offset = structure.offset[:, j]
             parts = [values[at] for at in typical]
             if offset.any() or not parts:
-                parts.append(pt.constant(offset if np.ptp(offset) else offset[0], dtype="float64"))
+                parts.append(self._number(offset if np.ptp(offset) else offset[0]))
             if len(effects):
                 parts.append(
                     covariates[:, effects - count] @ pt.stack([values[at] for at in effects])
@@ -108,7 +131,9 @@ class Builder:
         structure, defaults, count = self.structure, self.defaults, self.structure.n_typical
         default = count + np.flatnonzero(~stated[count:])
         if len(default):
-            scaled = pm.Normal(self.name("beta_scaled"), 0, defaults.unit[structure.owner[default]])
+            scaled = pm.Normal(
+                self.name("beta_scaled"), 0, self._number(defaults.unit[structure.owner[default]])
+            )
         places, values = [], []
         for at, (label, j) in enumerate(zip(structure.coef_labels, structure.owner, strict=True)):
             if at < count and stated[at]:
@@ -117,7 +142,11 @@ class Builder:
             elif at < count:
                 places.append(Coefficient(self.name(f"mu_{label}")))
                 values.append(
-                    pm.Normal(places[-1].variable, defaults.centre[j], defaults.spread[j])
+                    pm.Normal(
+                        places[-1].variable,
+                        self._number(defaults.centre[j]),
+                        self._number(defaults.spread[j]),
+                    )
                 )
             elif stated[at]:
                 places.append(Coefficient(self.name(f"beta_{at - count}")))
@@ -159,14 +188,16 @@ class Builder:
         )
         effects = pm.CustomDist(
             names["slab"],
-            np.sqrt(slab),
+            self._number(np.sqrt(slab)),
             logp=lambda value, sd: -0.5 * (value / sd) ** 2 - pt.log(sd * np.sqrt(2 * np.pi)),
             random=lambda sd, rng=None, size=None: rng.normal(0, sd, size),
             dims=columns,
             class_name="Slab",
         )
         is_in = included if len(pool) == len(pool.matrix) else included[pool.design.term_of]
-        pm.Deterministic(self.name(f"beta_{param}"), is_in * effects / pool.spread, dims=columns)
+        pm.Deterministic(
+            self.name(f"beta_{param}"), is_in * effects / self._number(pool.spread), dims=columns
+        )
         matrix = pm.Data(names["candidates"], pool.matrix.astype(float), dims=(columns, "subject"))
 
         typical = moving < structure.n_typical
@@ -177,11 +208,17 @@ class Builder:
         regressors = Regressors(pool, slab, inclusion, always, *prior)
         places = [self.coefficients[at] for at in moving]
         self.plans[j] = Plan(
-            j, names, regressors, places, self.base.point.surrogate, structure.random
+            j,
+            names,
+            regressors,
+            places,
+            self.base.point.surrogate,
+            structure.random,
+            self._conditioned,
         )
         included.owner.op.plan = effects.owner.op.plan = self.plans[j]
         at = pt.nonzero(is_in)[0]
-        return effects[at] @ matrix[at], -effects[at] @ pt.constant(pool.centre / pool.spread)[at]
+        return effects[at] @ matrix[at], -effects[at] @ self._number(pool.centre / pool.spread)[at]
 
     def _subjects(self, means: list[Any]) -> dict[int, Any]:
         """The working values of the parameters that have a random effect."""
@@ -198,11 +235,14 @@ class Builder:
         chol = self._omega()[:, None] * self._correlation()
         if self.plans:
             chol = pm.Deterministic(self.name("chol"), chol)
-        transform = Conditioned.from_fit(
-            self.base.point.surrogate, self.base.between_variance, random, structure.pattern
-        )
+        sites = {
+            key: self._number(getattr(self._conditioned, key)) for key in ("anchor", "precision")
+        }
         phi = subject_values(
-            self.name("phi"), pt.stack([columns[j] for j in random], axis=1), chol, transform
+            self.name("phi"),
+            pt.stack([columns[j] for j in random], axis=1),
+            chol,
+            replace(self._conditioned, **sites),
         )
         return {j: phi[:, at] for at, j in enumerate(random)}
 
@@ -210,11 +250,11 @@ class Builder:
         random, unit = self.structure.random, self.defaults.unit
         names = [self.structure.names[j] for j in random]
         if not any(f"omega[{name}]" in self._priors for name in names):
-            return pm.HalfNormal(self.name("omega"), unit[random], dims="param")
+            return pm.HalfNormal(self.name("omega"), self._number(unit[random]), dims="param")
         each = [
             self._given(self.name(f"omega_{name}"), f"omega[{name}]")
             if f"omega[{name}]" in self._priors
-            else pm.HalfNormal(self.name(f"omega_{name}"), unit[j])
+            else pm.HalfNormal(self.name(f"omega_{name}"), self._number(unit[j]))
             for j, name in zip(random, names, strict=True)
         ]
         return pm.Deterministic(self.name("omega"), pt.stack(each), dims="param")

@@ -2,12 +2,19 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 
 import numpy as np
 
-from pmnlme.data.cells import Array
+from pmnlme.data.cells import Array, chunks
 from pmnlme.model.candidates import Pool
 from pmnlme.model.inclusion import Inclusion
+
+
+_PAIRED_SHARE = 0.4  # of the moves, once there are pairs
+_SCANNED = 1200  # the likeliest terms, each tried with every other
+_LEAST_ODDS, _LEAST_SYNERGY = np.log(5e-3), np.log(30)
+_MOST_FOUND, _MOST_HELD = 40, 10
 
 
 def log_bayes_factors(gram: Array, score: Array, slab: float) -> Array:
@@ -44,21 +51,22 @@ class Collapsed:
     Every move weighs all the candidates at once, at the cost of one product with their matrix.
     """
 
-    def __init__(self, regressors: Regressors, h: Array, weight: Array) -> None:
+    def __init__(self, regressors: Regressors, h: Array, weight: Array, pairs: Array) -> None:
+        """`pairs` (pair, 2) lists single-column terms that may enter and leave together."""
+        self._pairs = pairs
         self._given, self._h, self._weight = regressors, h, weight
         pool = regressors.pool
         products = pool.times(np.vstack([h, regressors.always * weight]).T)
         self._score, self._with_always = products[:, 0], products[:, 1:]
         self._with_term: dict[int, Array] = {}
-        self._groups = []
-        for terms, at in pool.by_width:
-            if at.shape[1] == 1:
-                own = (regressors.squares @ (weight / weight.max()).astype(pool.matrix.dtype))[
-                    at, None
-                ] * weight.max()
-            else:
-                own = pool.gram(at, weight)
-            self._groups.append((terms, at, own))
+        self._known: dict[tuple[int, ...], tuple[Array, Array]] = {}
+        scaled = (weight / weight.max()).astype(pool.matrix.dtype)
+        self._own = regressors.squares @ scaled * weight.max()
+        self._paired = pool.matrix[pool.design.bounds[pairs]].prod(axis=1) @ weight
+        self._groups = [
+            (terms, at, self._own[at, None] if at.shape[1] == 1 else pool.gram(at, weight))
+            for terms, at in pool.by_width
+        ]
 
     def _posterior(self, support: list[int]) -> tuple[Array, Array]:
         """The mean of the always-in and chosen coefficients, and a root of their covariance."""
@@ -72,17 +80,21 @@ class Collapsed:
         ).T
         return root @ (pulled @ root), root
 
+    def _unexplained(self, support: list[int]) -> tuple[Array, Array]:
+        """Each column's score given `support`, and a root of the information that this takes."""
+        if (key := tuple(support)) not in self._known:
+            pool = self._given.pool
+            for term in set(support) - set(self._with_term):
+                columns = pool.matrix[pool.design.columns([term])]
+                self._with_term[term] = pool.times((columns * self._weight).T)
+            cross = np.hstack([self._with_always, *(self._with_term[term] for term in support)])
+            mean, root = self._posterior(support)
+            self._known[key] = self._score - cross @ mean, cross @ root
+        return self._known[key]
+
     def log_odds(self, support: list[int]) -> Array:
         """The log posterior odds of adding each term to `support`."""
-        given, pool = self._given, self._given.pool
-        for term in support:
-            if term not in self._with_term:
-                self._with_term[term] = pool.times(
-                    (pool.matrix[pool.design.columns([term])] * self._weight).T
-                )
-        cross = np.hstack([self._with_always, *(self._with_term[term] for term in support)])
-        mean, root = self._posterior(support)
-        score, explained = self._score - cross @ mean, cross @ root
+        given, (score, explained) = self._given, self._unexplained(support)
         odds = given.inclusion.entry_log_odds(given.inclusion.shared[support].sum())
         for terms, at, own in self._groups:
             left = own - np.einsum("twk,tvk->twv", explained[at], explained[at])
@@ -90,31 +102,121 @@ class Collapsed:
         odds[support] = -np.inf
         return odds
 
-    def move(self, support: list[int], rng: np.random.Generator) -> list[int]:
-        """One reversible move: half the time a birth, otherwise a death or else a swap.
+    def _both(self, support: list[int], first: Array, second: Array, between: Array) -> Array:
+        """The log odds of adding two terms, given the information that they share."""
+        given, (score, explained) = self._given, self._unexplained(support)
+        one, other = given.pool.design.bounds[first], given.pool.design.bounds[second]
+        left = [self._own[at] - (explained[at] ** 2).sum(axis=-1) for at in (one, other)]
+        slope = between / (left[0].clip(min=0) + 1 / given.slab)
+        shared = given.inclusion.shared
+        before, after = (
+            given.inclusion.entry_log_odds(shared[support].sum() + more) for more in (0, 1)
+        )
+        odds = before[first] + np.where(shared[first], after[second], before[second])
+        for information, own in (
+            (left[0], score[one]),
+            (left[1] - slope * between, score[other] - slope * score[one]),
+        ):
+            odds = odds + log_bayes_factors(
+                information[..., None, None], own[..., None], given.slab
+            )
+        return odds
 
-        A birth or a swap draws its term in proportion to the posterior, which carries a signal
-        between correlated candidates in one step.
+    def pair_log_odds(self, support: list[int]) -> Array:
+        """The log posterior odds of adding both terms of each pair."""
+        explained = self._unexplained(support)[1][self._given.pool.design.bounds[self._pairs]]
+        odds = self._both(
+            support, *self._pairs.T, self._paired - explained.prod(axis=1).sum(axis=1)
+        )
+        return np.where(self._within(support).any(axis=1), -np.inf, odds)
+
+    def find_pairs(self, support: list[int]) -> Array:
+        """The pairs that could join `support`, those in it that need each other, and their rivals."""
+        found = [self._joining(support)]
+        singles = [term for term in support if self._given.pool.design.widths[term] == 1]
+        for pair in combinations(singles[:_MOST_HELD], 2):
+            rest = [term for term in support if term not in pair]
+            alone = self.log_odds(rest)[list(pair)]
+            if (
+                alone.max() < _LEAST_SYNERGY
+                and self.log_odds(sorted([*rest, pair[0]]))[pair[1]] > alone[1] + _LEAST_SYNERGY
+            ):
+                found += [np.array([pair]), self._joining(rest)]
+        return np.vstack(found)
+
+    def _joining(self, support: list[int]) -> Array:
+        """Pairs that are likely to join `support` together, and far less so one at a time."""
+        pool, explained, alone = (
+            self._given.pool,
+            self._unexplained(support)[1],
+            self.log_odds(support),
+        )
+        terms = np.flatnonzero((pool.design.widths == 1) & np.isfinite(alone))
+        at, likeliest = pool.design.bounds[terms], terms[np.argsort(-alone[terms])[:_SCANNED]]
+        found, values = [np.zeros((0, 2), dtype=int)], [np.zeros(0)]
+        for part in chunks(len(likeliest), max(1, len(terms))):
+            first = likeliest[part]
+            rows = pool.design.bounds[first]
+            between = (
+                pool.times((pool.matrix[rows] * self._weight).T)[at].T
+                - explained[rows] @ explained[at].T
+            )
+            odds = self._both(support, first[:, None], terms, between)
+            good = (odds > _LEAST_ODDS) & (
+                odds > alone[first, None] + alone[terms] + _LEAST_SYNERGY
+            )
+            row, column = np.nonzero(good & (first[:, None] != terms))
+            found.append(np.column_stack([first[row], terms[column]]))
+            values.append(odds[row, column])
+        return np.sort(
+            np.concatenate(found)[np.argsort(-np.concatenate(values))[:_MOST_FOUND]], axis=1
+        )
+
+    def _within(self, support: list[int]) -> Array:
+        included = np.zeros(len(self._given.pool), dtype=bool)
+        included[support] = True
+        return included[self._pairs]
+
+    def move(self, support: list[int], rng: np.random.Generator) -> list[int]:
+        """One reversible move: a birth, or a death or else a swap; of one term or of a pair.
+
+        A birth or a swap draws in proportion to the posterior, which carries a signal between
+        correlated candidates in one step. Pairs enter together because the difference of two
+        close candidates can matter where neither does alone.
         """
-        birth, count = rng.random() < 0.5, len(support)
-        if not birth and not count:
-            return support
-        rest = list(support)
+        pairs = self._pairs
+        paired, birth = rng.random() < _PAIRED_SHARE * bool(len(pairs)), rng.random() < 0.5
+
+        def members(terms: list[int]) -> Array:
+            return pairs[self._within(terms).all(axis=1)] if paired else np.array(terms)[:, None]
+
+        rest = support
         if not birth:
-            del rest[rng.integers(count)]
-        odds = self.log_odds(rest)
-        peak = odds.max()
-        if peak == -np.inf:
+            if not len(present := members(support)):
+                return support
+            rest = sorted(set(support) - set(present[rng.integers(len(present))]))
+        odds = self.pair_log_odds(rest) if paired else self.log_odds(rest)
+        if not np.isfinite(peak := odds.max()):
             return support
         cumulative = np.cumsum(np.exp(odds - peak))
-        # Adding to `rest` is accepted with probability min(1, e^gain), and the reverse with e^-gain.
-        gain = peak + np.log(cumulative[-1] / (len(rest) + 1))
-        if (gain if birth else -gain) > -rng.standard_exponential():
-            if not birth:
-                return rest
-        elif birth:
-            return support
-        grown = sorted([*rest, int(np.searchsorted(cumulative, rng.random() * cumulative[-1]))])
+        drawn = int(np.searchsorted(cumulative, rng.random() * cumulative[-1]))
+        grown = sorted([*rest, *(pairs[drawn].tolist() if paired else [drawn])])
+        total = peak + np.log(cumulative[-1])
+
+        def dies(terms: list[int]) -> float:
+            """The chance that a death from `terms` to `rest` is accepted, before capping at 1."""
+            return float(np.exp(min(np.log(len(members(terms))) - total, 700)))
+
+        if birth:
+            if rng.random() * dies(grown) > 1:
+                return support
+        elif rng.random() < dies(support):
+            return rest
+        elif paired:
+            # Supports hold different numbers of pairs, so a swap is not symmetric.
+            back, forth = ((1 - dies(each)) / len(members(each)) for each in (grown, support))
+            if rng.random() * forth > back:
+                return support
         return grown if self._given.pool.design.widths[grown].sum() <= len(self._h) else support
 
     def draw(self, support: list[int], rng: np.random.Generator) -> tuple[Array, Array]:

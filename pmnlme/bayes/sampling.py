@@ -1,5 +1,6 @@
 """Run PyMC's samplers on a built model, and shape what they return."""
 
+import os
 import warnings
 from typing import Any
 
@@ -12,6 +13,7 @@ from pmnlme.bayes import likelihoods
 from pmnlme.bayes.build import Builder
 from pmnlme.bayes.inclusion import inclusion_tables
 from pmnlme.bayes.posterior import population_of, remember, visited_effects
+from pmnlme.bayes.step import SpikeSlabStep
 from pmnlme.data.cells import Array, listing
 from pmnlme.model.running import Progress
 
@@ -42,13 +44,15 @@ def run(
             else _start(builder, rng, 0)
         )
         settings = {"initvals": starts, "var_names": kept, "compute_convergence_checks": False}
+        # PyMC would use half of the processors, taking the rest for hyperthreads.
+        settings["cores"] = min(chains, os.cpu_count() or 1)
         if builder.plans:
-            settings["step"] = _nuts(builder, starts, options)
+            settings["step"] = _steps(builder, starts, options)
         return pm.sample(chains=chains, random_seed=rng, **(settings | options))
 
 
-def _nuts(builder: Builder, starts: Any, options: dict[str, Any]) -> Any:
-    """NUTS on the continuous variables, with the fit's scales as its first mass matrix."""
+def _steps(builder: Builder, starts: Any, options: dict[str, Any]) -> Any:
+    """The spike-and-slab step, and NUTS with the fit's scales as its first mass matrix."""
     from pymc.step_methods.hmc.quadpotential import QuadPotentialDiagAdapt
 
     model = builder.pymc
@@ -62,11 +66,8 @@ def _nuts(builder: Builder, starts: Any, options: dict[str, Any]) -> Any:
         each.name: np.full(point[each.name].shape, 1.0 if each.ndim == 2 else 0.01)
         for each in variables
     }
-    errors = np.diag(
-        np.linalg.solve(builder.to_user, builder.structure.to_user)
-        @ builder.covariance
-        @ np.linalg.solve(builder.to_user, builder.structure.to_user).T
-    )
+    change = np.linalg.solve(builder.to_user, builder.structure.to_user)
+    errors = np.diag(change @ builder.covariance @ change.T)
     for place, error in zip(builder.coefficients, errors, strict=True):
         if place.variable in variance:
             variance[place.variable][place.index] = error
@@ -77,7 +78,13 @@ def _nuts(builder: Builder, starts: Any, options: dict[str, Any]) -> Any:
     tuning = options.pop("nuts", {}) | (
         {"target_accept": options.pop("target_accept")} if "target_accept" in options else {}
     )
-    return pm.NUTS(variables, potential=potential, initial_point=point, **tuning)
+    indicators = SpikeSlabStep([each for each in model.value_vars if each not in variables])
+    nuts = pm.NUTS(variables, potential=potential, initial_point=point, **tuning)
+    # One step loads the compiled code here, so that the chains' processes need not each do so.
+    for step in (indicators, nuts):
+        step.step(point)
+    nuts.reset_tuning()
+    return [indicators, nuts]
 
 
 def _start(builder: Builder, rng: np.random.Generator, scatter: float) -> dict[str, Array]:

@@ -12,14 +12,16 @@ from pymc.step_methods import STEP_METHODS
 from pymc.step_methods.compound import BlockedStep, Competence
 
 from pmnlme.bayes.collapsed import Collapsed, Regressors
-from pmnlme.bayes.subjects import Conditioned
+from pmnlme.bayes.subjects import Conditioned, ConditionedTransform
 from pmnlme.data.cells import Array
 from pmnlme.likelihood.surrogate import Surrogate
 from pmnlme.model.params import Param
 
 type Point = dict[str, Array]
 
-_MOVES = 4  # between supports, for each evaluation of the model
+# Moves between supports for each evaluation of the model; entangled candidates need many.
+_MOVES, _MOVES_WITH_PAIRS = 4, 30
+_SCAN_AT = range(80, 480, 20)  # the tuning steps that look for pairs
 _HELD_SHARE = 0.25  # of the proposals that hold the subjects' values fixed
 
 
@@ -42,6 +44,7 @@ class Plan:
     coefficients: Sequence[Coefficient]
     surrogate: Surrogate
     random: Array
+    conditioned: Conditioned
 
 
 class SpikeSlabStep(BlockedStep):
@@ -63,9 +66,9 @@ class SpikeSlabStep(BlockedStep):
         model = modelcontext(model)
         variables = [model.values_to_rvs.get(each, each) for each in vars]
         self.vars = [model.rvs_to_values[each] for each in variables]
-        self.rng = np.random.default_rng(rng)
         plans = dict.fromkeys(each.owner.op.plan for each in variables)
         self._updates = [_Update(plan, model, [each.name for each in variables]) for plan in plans]
+        self.setup_chain(np.random.default_rng(rng), 1, 0)
         names = self._updates[0].plan.names
         shown = [model[names[key]] for key in ("expected", "chol") if names[key] in model]
         outputs = [model.logp(), *model.replace_rvs_by_values(shown)]
@@ -78,13 +81,23 @@ class SpikeSlabStep(BlockedStep):
         """Ideal for the variables that carry a `Plan`, and for nothing else."""
         return Competence.IDEAL if hasattr(var.owner.op, "plan") else Competence.INCOMPATIBLE
 
+    def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
+        """Forget the pairs that another chain found while tuning."""
+        super().setup_chain(rng, tune, draws)
+        self.tune, self._count = tune > 0, 0
+        for update in self._updates:
+            update.pairs = update.pairs[:0]
+
     def step(self, point: Point) -> tuple[Point, list[dict[str, float]]]:
         """One proposal for each parameter under selection."""
         current, accepted = self._evaluate(point), 0
+        self._count += 1
         for update in self._updates:
             chol = current[2] if len(current) > 2 else np.zeros((0, 0))
             with np.errstate(all="ignore"):
-                proposal, correction = update.propose(point, current[1], chol, self.rng)
+                proposal, correction = update.propose(
+                    point, current[1], chol, self.rng, self.tune and self._count in _SCAN_AT
+                )
                 evaluated = self._evaluate(proposal)
                 if evaluated[0] - current[0] + correction > -self.rng.standard_exponential():
                     point, current, accepted = proposal, evaluated, accepted + 1
@@ -120,17 +133,14 @@ class _Update:
             for each in plan.coefficients
             if each.variable in free
         ]
-        self._transform = self._latent = None
+        self.pairs, self._latent = np.zeros((0, 2), dtype=int), None
         if (phi := free.get(names["phi"])) is not None and isinstance(
-            model.rvs_to_transforms[phi], Conditioned
+            model.rvs_to_transforms[phi], ConditionedTransform
         ):
-            self._transform, self._latent = (
-                model.rvs_to_transforms[phi],
-                model.rvs_to_values[phi].name,
-            )
+            self._latent = model.rvs_to_values[phi].name
 
     def propose(
-        self, point: Point, mean: Array, chol: Array, rng: np.random.Generator
+        self, point: Point, mean: Array, chol: Array, rng: np.random.Generator, scan: bool
     ) -> tuple[Point, float]:
         """A new point, and the log of the ratio that turns the model's ratio into Hastings'."""
         plan, j, random = self.plan, self.plan.param, self.plan.random
@@ -138,9 +148,9 @@ class _Update:
         omega = np.zeros(plan.surrogate.omega.shape)
         omega[np.ix_(random, random)] = chol @ chol.T
         phi = None
-        if self._transform is not None and self._latent is not None:
+        if self._latent is not None:
             phi = np.column_stack(
-                self._transform.to_phi(point[self._latent], mean[:, random], chol)
+                plan.conditioned.to_phi(point[self._latent], mean[:, random], chol)
             )
         # The imitation is anchored where nothing that this move changes can reach it.
         anchor = mean.copy()
@@ -162,12 +172,17 @@ class _Update:
         always, at = np.array([each[0] for each in mapped]), given.pool.design.columns(support)
         rest = mean[:, j] - always @ given.always - point[names["slab"]][at] @ given.pool.matrix[at]
         collapsed = Collapsed(
-            given, np.nan_to_num(near.slope[:, j]) + weight * (anchor[:, j] - rest), weight
+            given,
+            np.nan_to_num(near.slope[:, j]) + weight * (anchor[:, j] - rest),
+            weight,
+            self.pairs,
         )
         correction, before = collapsed.log_density(support, always, point[names["slab"]])
 
-        for _ in range(_MOVES):
+        for _ in range(_MOVES_WITH_PAIRS if len(self.pairs) else _MOVES):
             support = collapsed.move(support, rng)
+        if scan:
+            self.pairs = np.unique(np.vstack([self.pairs, collapsed.find_pairs(support)]), axis=0)
         always, slab = collapsed.draw(support, rng)
         density, after = collapsed.log_density(support, always, slab)
         included = np.zeros_like(point[names["included"]])
@@ -179,13 +194,13 @@ class _Update:
             proposal[name] = np.array(proposal[name])
             proposal[name][index] = mapping.to_value(working)
             correction += old[1] - mapping.to_working(proposal[name][index])[1]
-        if phi is not None and self._transform is not None and self._latent is not None:
+        if phi is not None and self._latent is not None:
             moved = mean.copy()
             moved[:, j] += after - before
             follows = (random == j) - np.nan_to_num(near.weight[:, j]) @ omega[:, random]
             phi += follows * (after - before)[:, None]
             proposal[self._latent] = np.column_stack(
-                self._transform.to_latent(phi, moved[:, random], chol)
+                plan.conditioned.to_latent(phi, moved[:, random], chol)
             )
         return proposal, correction - density
 

@@ -31,14 +31,12 @@ def _walk(
 
 
 @dataclass(frozen=True, eq=False)
-class Conditioned(Transform):
+class Conditioned:
     """Each subject's data as one normal observation of each effect: `anchor`, with `precision`."""
 
-    anchor: Array
-    precision: Array
+    anchor: Any
+    precision: Any
     pattern: Array
-    name = "conditioned"
-    ndim_supp = 2
 
     @classmethod
     def from_fit(cls, near: Surrogate, variance: Array, random: Array, pattern: Array) -> Self:
@@ -76,47 +74,68 @@ class Conditioned(Transform):
 
         return [phi for _, _, phi in _walk(mean, chol, self.pattern, value)]
 
-    def forward(self, value: Any, *inputs: Any) -> Any:
-        """See PyMC's `Transform`."""
-        return pt.stack(self.to_latent(value, *inputs[-2:]), axis=1)
-
-    def backward(self, value: Any, *inputs: Any) -> Any:
-        """See PyMC's `Transform`."""
-        return pt.stack(self.to_phi(value, *inputs[-2:]), axis=1)
-
-    def log_jac_det(self, value: Any, *inputs: Any) -> Any:
-        """The map is triangular."""
-        chol = inputs[-1]
+    def log_volume(self, chol: Any) -> Any:
+        """The log-determinant of `to_phi`, which is triangular."""
         return sum(
             pt.log(self._blend(j, 0.0, chol[j, j])[1]).sum() for j in range(len(self.pattern))
         )
 
 
-def subject_values(name: str, mean: Any, chol: Any, transform: Conditioned) -> Any:
-    """Register ``phi_i ~ N(mean_i, chol chol')`` in the current PyMC model."""
-    pattern = transform.pattern
+@dataclass(frozen=True, eq=False)
+class ConditionedTransform(Transform):
+    """`Conditioned` for PyMC. The variable's last inputs are mean, chol, anchor and precision."""
 
-    def logp(value: Any, mean: Any, chol: Any) -> Any:
+    pattern: Array
+    name = "conditioned"
+    ndim_supp = 2
+
+    def forward(self, value: Any, *inputs: Any) -> Any:
+        """See PyMC's `Transform`."""
+        return pt.stack(
+            Conditioned(inputs[-2], inputs[-1], self.pattern).to_latent(value, *inputs[-4:-2]),
+            axis=1,
+        )
+
+    def backward(self, value: Any, *inputs: Any) -> Any:
+        """See PyMC's `Transform`."""
+        return pt.stack(
+            Conditioned(inputs[-2], inputs[-1], self.pattern).to_phi(value, *inputs[-4:-2]), axis=1
+        )
+
+    def log_jac_det(self, value: Any, *inputs: Any) -> Any:
+        """See PyMC's `Transform`."""
+        return Conditioned(inputs[-2], inputs[-1], self.pattern).log_volume(inputs[-3])
+
+
+def subject_values(name: str, mean: Any, chol: Any, sites: Conditioned) -> Any:
+    """Register ``phi_i ~ N(mean_i, chol chol')``. The sites ride along only for the transform."""
+    pattern, transform = sites.pattern, ConditionedTransform(sites.pattern)
+
+    def logp(value: Any, mean: Any, chol: Any, *_: Any) -> Any:
         steps = _walk(mean, chol, pattern, lambda j, *_: value[:, j])
-        return sum(
+        density = sum(
             (-0.5 * ((phi - centre) / sd) ** 2 - pt.log(sd * np.sqrt(2 * np.pi))).sum()
             for centre, sd, phi in steps
         )
+        # Where phi cannot be told from its mean in floating point, a chain would be trapped.
+        return pt.where(pt.all(pt.diagonal(chol) > 1e-11 * pt.abs(mean[0])), density, -np.inf)
 
-    def random(mean: Array, chol: Array, rng: Any = None, size: Any = None) -> Array:
+    def random(mean: Array, chol: Array, *_: Any, rng: Any = None, size: Any = None) -> Array:
         return mean + rng.standard_normal((*(size or ()), *mean.shape[-2:])) @ chol.mT
 
-    def support_point(rv: Any, size: Any, mean: Any, chol: Any) -> Any:
-        return pt.stack(transform.to_phi(np.zeros(transform.anchor.shape), mean, chol), axis=1)
+    def support_point(rv: Any, size: Any, *inputs: Any) -> Any:
+        return transform.backward(pt.zeros(inputs[0].shape), *inputs)
 
     return pm.CustomDist(
         name,
         mean,
         chol,
+        sites.anchor,
+        sites.precision,
         logp=logp,
         random=random,
         support_point=support_point,
-        signature="(n,r),(r,r)->(n,r)",
+        signature="(n,r),(r,r),(n,r),(n,r)->(n,r)",
         default_transform=transform,
         dims=("subject", "param"),
         class_name="MvNormal",

@@ -80,8 +80,9 @@ def sample(
 
     rng = np.random.default_rng(random_seed)
     with running(progressbar) as progress:
-        builder = Builder(model, min_carriers, progress)
+        builder = Builder(model, min_carriers, progress, reusable=True)
     settings = {"draws": draws, "tune": tune, "progressbar": progressbar, "quiet": not progressbar}
-    idata = sampling.run(builder, rng, chains, settings | options)
+    with running():
+        idata = sampling.run(builder, rng, chains, settings | options)
     with running(progressbar) as progress:
         return sampling.finish(idata, builder, rng, log_likelihood, posterior_predictive, progress)

@@ -75,6 +75,8 @@ class Design:
 
     def columns(self, terms: Sequence[int] | Array) -> Array:
         """The columns of these terms, in the order given."""
+        if len(self.labels) == len(self.terms):
+            return np.asarray(terms, dtype=int)
         widths = self.widths[np.asarray(terms, dtype=int)]
         shift = self.bounds[np.asarray(terms, dtype=int)] - (np.cumsum(widths) - widths)
         return np.repeat(shift, widths) + np.arange(widths.sum())

@@ -57,11 +57,12 @@ class Solve(HistoryOp):
         for at, each in enumerate(values):
             packed[..., at] = each[starts] if len(each) > 1 else each
         library, method = ode_solver.cyrk()
+        methods = np.array([method(name) for name in ["dop853"] * (not self.stiff) + ["lsoda"]])
         address = ode_solver.callback(self.rates).address
         solver = (
             library,
             address,
-            method("lsoda" if self.stiff else "dop853"),
+            methods,
             np.full(2, self.tolerance),
         )
         history = [np.array(each, order="C") for each in (time, first, last, origin, doses)]
@@ -154,7 +155,7 @@ def ode_template(
     measured_in
         The state whose CMT the observation records must carry, if they carry one.
     stiff
-        Use LSODA, which switches to an implicit method as needed, in place of DOP853.
+        Go straight to LSODA, which handles stiff systems. By default DOP853 is tried first.
     tolerance
         The solver's relative tolerance.
     **params

@@ -12,7 +12,8 @@ from pytensor.link.numba.dispatch.basic import numba_funcify_ensure_cache
 from pmnlme.data.cells import Array
 from pmnlme.data.doses import AMOUNT, BY_RATE, COMPARTMENT, DURATION, INTERVAL, TIME
 
-_MOST_STEPS = 5000  # between two doses
+_EXPLICIT_STEPS = 150  # between two doses; a system that needs more is taken to be stiff
+_MOST_STEPS = 10_000
 _MOST_CYCLES = 5000  # on the way to a steady state
 _AT, _DOSE, _STATE, _BOLUS, _RATE = range(5)  # the columns of an event
 
@@ -59,20 +60,24 @@ def callback(rates: FrozenFunctionGraph) -> Any:
 @numba.njit(cache=True, error_model="numpy")
 def _advance(solver: Any, y: Array, args: Array, start: float, stops: Array, out: Array) -> bool:
     """Move `y` from `start` through the increasing `stops`, and write it to `out` at each."""
-    (solve, succeeded, size, states, free), address, method, tolerances = solver
-    rtol, atol = tolerances[:1], tolerances[1:]
-    result = solve(
-        address, start, stops[-1], y.ctypes.data, y.size, method, len(stops) + 1, 0,
-        args.ctypes.data, args.size * 8, _MOST_STEPS, 100, False, stops.ctypes.data, stops.size,
-        0, 0, 0, rtol.ctypes.data, 1, atol.ctypes.data, 1, np.inf, 0.0, False,
-    )  # fmt: skip
-    good = succeeded(result) and size(result) == len(stops)
-    if good:
-        found = states(result)
-        for stop in range(len(stops)):
-            for state in range(len(y)):
-                y[state] = out[stop, state] = found[stop * len(y) + state]
-    free(result)
+    (solve, succeeded, size, states, free), address, methods, tolerances = solver
+    rtol, atol, good = tolerances[:1], tolerances[1:], False
+    for attempt in range(len(methods)):
+        most = _MOST_STEPS if attempt == len(methods) - 1 else _EXPLICIT_STEPS + len(stops)
+        result = solve(
+            address, start, stops[-1], y.ctypes.data, y.size, methods[attempt], len(stops) + 1, 0,
+            args.ctypes.data, args.size * 8, most, 100, False, stops.ctypes.data, stops.size,
+            0, 0, 0, rtol.ctypes.data, 1, atol.ctypes.data, 1, np.inf, 0.0, False,
+        )  # fmt: skip
+        good = succeeded(result) and size(result) == len(stops)
+        if good:
+            found = states(result)
+            for stop in range(len(stops)):
+                for state in range(len(y)):
+                    y[state] = out[stop, state] = found[stop * len(y) + state]
+        free(result)
+        if good:
+            break
     return good
 
 

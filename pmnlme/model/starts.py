@@ -111,7 +111,7 @@ def check_start(graphs: Graphs, residual: Residual, data: Data, rows: Rows, phi:
     refuse(
         ~np.isfinite(curve),
         "the curve is NaN or infinite at the start values. Change the starts, or give a "
-        "transform that keeps each parameter in range; an ODE may need stiff=True.",
+        "transform that keeps each parameter in range.",
     )
     half = np.arange(1, len(curve), 2)
     if len(half):

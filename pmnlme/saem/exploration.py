@@ -9,19 +9,30 @@ from pmnlme.model.model import Model
 from pmnlme.model.starts import Pooled
 
 _STARTS, _ROUNDS, _REACH = 20, 24, np.log(30)
+_HOPELESS = 1.0  # the log-likelihood for each observation by which a start may trail the best
 
 
 def explore(model: Model, rng: np.random.Generator) -> Array:
-    """The model's starts, and the best one or two pooled fits from points scattered around them.
+    """The starts for SAEM: the user's unless it is hopeless, and the self-starter's or those found here."""
+    if model.template.starter is not None and len(model.starts) == 1:
+        return model.starts
+    pooled, starts = Pooled(model.graphs, model.observation, model.rows), model.starts
+    if model.template.starter is None:
+        starts = np.vstack([starts, _pooled_fits(model, pooled, rng)])
+    loglik = pooled.loglik(starts.T)
+    return starts[loglik >= loglik.max() - _HOPELESS * len(pooled.rows.time)]
+
+
+def _pooled_fits(model: Model, pooled: Pooled, rng: np.random.Generator) -> Array:
+    """The best one or two least-squares fits from points scattered around the user's start.
 
     Two are kept because curves such as oral absorption have mirror images that only the
     mixed model can tell apart.
     """
     params = list(model.template.params.values())
     free = np.flatnonzero([param.estimate for param in params])
-    if model.template.starter is not None or not len(free):
-        return model.starts
-    pooled = Pooled(model.graphs, model.observation, model.rows)
+    if not len(free):
+        return model.starts[:0]
     start = model.starts[0, : len(params), None]
     # An untransformed parameter is scattered by factors, which keeps its sign and its units.
     by_factor = np.array([[param.transform == "identity"] for param in params]) & (start != 0)
@@ -49,7 +60,7 @@ def explore(model: Model, rng: np.random.Generator) -> Array:
             kept.append(index)
     kept.sort(key=lambda index: np.abs(moves[index]).sum())
     far = [index for index in kept if np.abs(moves[index]).max() > 0.7]
-    return np.vstack([model.starts, found[:, far].T])
+    return found[:, far].T
 
 
 def _least_squares(errors: Callable[[Array], Array], moves: Array) -> Array:

@@ -36,9 +36,16 @@ class Canvas:
         self.backend = import_module(f"arviz_plots.backend.{self.name}")
         self.columns = columns = min(columns, len(titles))
         inches = size[0] * columns + 0.8, size[1] * -(-len(titles) // columns) + 0.5
-        options: dict[str, Any] = {"figsize": inches, "figsize_units": "inches", "layout": "constrained"}
+        options: dict[str, Any] = {
+            "figsize": inches,
+            "figsize_units": "inches",
+            "layout": "constrained",
+        }
         if self.name != "matplotlib":
-            options = {"figsize": tuple(round(100 * side) for side in inches), "figsize_units": "dots"}
+            options = {
+                "figsize": tuple(round(100 * side) for side in inches),
+                "figsize_units": "dots",
+            }
         if "figsize" in (figure_kwargs or {}):
             del options["figsize_units"]
         options |= shared

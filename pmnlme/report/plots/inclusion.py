@@ -38,7 +38,9 @@ def plot_inclusion(
     if not results:
         raise ValueError("plot_inclusion needs at least one result.")
     series = [inclusion_probabilities(each) for each in results]
-    titles = ["Posterior" if each.name == POSTERIOR_KIND else "Conditional on the MAP" for each in series]
+    titles = [
+        "Posterior" if each.name == POSTERIOR_KIND else "Conditional on the MAP" for each in series
+    ]
     table = pd.concat(series, axis=1, keys=range(len(series)))
     if positions is None:
         table = table.loc[table.mean(axis=1).nlargest(top).index]
