@@ -94,23 +94,25 @@ def _finish(
 ) -> Maximum:
     """Climb, measure the numerical error, and climb again if the nodes were too coarse."""
     count = len(levels)
+    length = 0.01 if tolerance <= FINE else np.inf
     tolerance *= max(1, count / 1000)
     # With many subjects the surface is so nearly quadratic that the last step can be long.
-    close, noise = min(tolerance * max(0.2, count / 100), 0.3), tolerance
+    close, noise = min(tolerance * max(0.2, count / 30), 1.0), tolerance
     for _ in range(4):
-        top = climb(surface, point, levels, close, noise)
+        top = climb(surface, point, levels, close, noise, length=length)
         point, theta, steps, remaining = top.point, top.theta, steps + top.steps, top.remaining
         if not np.isfinite(point.objective) or point.integrals.loglik.sum() < bar - 5:
             return Maximum(
                 surface, point, point.theta, levels, point.integrals, np.nan, remaining, steps
             )
         integrals = surface.place(theta, point.surrogate)[0]
-        integrals.evaluate(np.arange(count), levels)
-        achieved = integrals.loglik.sum() + surface.log_prior(theta) - point.objective
-        if not achieved > -1:
-            theta, integrals = point.theta, point.integrals
-        elif remaining < close:
-            remaining = min(remaining, 2 * abs(achieved - remaining))
+        if remaining > tolerance / 3 or not levels.all():
+            integrals.evaluate(np.arange(count), levels)
+            achieved = integrals.loglik.sum() + surface.log_prior(theta) - point.objective
+            if not achieved > -1:
+                theta, integrals = point.theta, point.integrals
+            elif remaining < close:
+                remaining = min(remaining, 2 * abs(achieved - remaining))
         error, missed = integrals.refine(levels, tolerance)
 
         # The estimates feel the nodes' errors only through a mean over the subjects.

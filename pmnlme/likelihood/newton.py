@@ -65,6 +65,12 @@ class Step:
             self._solve(self._slope, damping) ** 2 @ (np.abs(self._strength) + damping) / 2
         )
 
+    @property
+    def length(self) -> float:
+        """The full step's largest move, as a share of the longest allowed."""
+        step = self._axes @ self._solve(self._slope, 1e-4) / self._scale
+        return float(np.abs(step / self._reach).max(initial=0))
+
     def target(self, damping: float, escape: bool = False) -> Array:
         """The next parameters. With `escape`, also move off a saddle that has no slope."""
         slope = self._slope
@@ -95,16 +101,25 @@ class Climb:
 
 
 def climb(
-    surface: Surface, point: Point, levels: Array, tolerance: float, noise: float, most: int = 80
+    surface: Surface,
+    point: Point,
+    levels: Array,
+    tolerance: float,
+    noise: float,
+    most: int = 80,
+    length: float = np.inf,
 ) -> Climb:
-    """Step until less than `tolerance` is left to gain, or `noise` hides any further rise."""
+    """Step until less than `tolerance` is left to gain, or `noise` hides any further rise.
+
+    The step that is left must also be under `length`, so that the last Hessian is the maximum's.
+    """
     if not np.isfinite(point.objective):
         return Climb(point, point.theta, np.inf, 0)
     damping, escapes, idle, highest, taken = _LEAST_DAMPING, 0, 0, point.objective, 0
     step = Step(surface, point)
     while taken < most:
         gain = step.gain(_LEAST_DAMPING)
-        flat = gain < tolerance
+        flat = gain < tolerance and (step.length < length or gain < 2e-3)
         if flat and (not step.saddle or escapes == _MOST_ESCAPES):
             return Climb(point, step.target(1e-4), gain, taken)
         if idle >= 3 and not flat:
@@ -116,7 +131,7 @@ def climb(
         # On rough integrands the slope is a surer guide than the value.
         flatter = onward is not None and gain < 2 and onward.gain(_LEAST_DAMPING) < gain / 2
         if onward is not None and (flatter or trial.objective > highest - noise):
-            idle += not flatter and trial.objective < highest + tolerance / 4
+            idle += not flatter and trial.objective < highest + min(tolerance, noise) / 4
             point, step, damping = trial, onward, max(damping / 10, _LEAST_DAMPING)
             highest = trial.objective if flatter else max(highest, trial.objective)
         else:

@@ -14,7 +14,8 @@ from pmnlme.model.compiled import Density
 from pmnlme.model.stencil import differences
 
 _BATCH = 25_000  # subjects times nodes held at once
-_MOST_PASSES = 25
+_MOST_PASSES, _MOST_ROUNDS = 25, 4
+_DECAY = 2.2  # by how much an error falls, at least, when the nodes double
 
 
 @dataclass
@@ -67,28 +68,32 @@ class Integrals:
             self._pass(misplaced, levels, derivatives)
 
     def refine(self, levels: Array, tolerance: float) -> tuple[float, Array]:
-        """From values at `levels`, use larger lattices until the total is good to `tolerance`.
+        """Starting from `levels`, use larger lattices until the total is good to `tolerance`.
 
         Returns the standard error of the total, and each subject's error at every level tried.
         """
-        count = len(levels)
-        history = np.full((self.top + 1, count), np.nan)
-        history[levels, np.arange(count)] = self.loglik
-        reached, todo = levels.clip(min=1), np.arange(count)
-        if len(coarse := np.flatnonzero((reached > levels) | np.isnan(self.error))):
-            self.evaluate(coarse, reached)
-        while True:
-            history[reached[todo], todo] = self.loglik[todo]
-            order = np.argsort(self.error)
-            left = np.sqrt(np.cumsum(self.error[order] ** 2))
-            todo = np.sort(order[np.argmax(left > 0.8 * tolerance) :])
-            todo = todo[reached[todo] < self.top]
-            if not left[-1] > tolerance or not len(todo):
-                return float(left[-1]), history - self.loglik
-            reached[todo] += 1
-            before = self.loglik[todo]
-            self.evaluate(todo, reached)
-            self.error[todo] = np.maximum(self.error[todo], np.abs(self.loglik[todo] - before) / 2)
+        everyone, reached = np.arange(len(levels)), levels.clip(min=1)
+        history = np.full((self.top + 1, len(levels)), np.nan)
+        history[0] = np.where(levels == 0, self.loglik, np.nan)
+        self._afresh(reached)
+        for _ in range(_MOST_ROUNDS):
+            history[reached, everyone] = self.loglik
+            rise = _allocate(self.error, self.top - reached, 0.8 * tolerance)
+            if not np.linalg.norm(self.error) > tolerance or not rise.any():
+                break
+            before, reached = self.loglik.copy(), reached + rise
+            self._afresh(reached)
+            self.error = np.fmax(self.error, np.abs(self.loglik - before) / (2 * _DECAY**rise))
+        history[reached, everyone] = self.loglik
+        return float(np.linalg.norm(self.error)), history - self.loglik
+
+    def _afresh(self, levels: Array) -> None:
+        """Integrate every subject on new shifts.
+
+        A total is biased if its shifts also placed the nodes, or chose which subjects to refine.
+        """
+        self.shifts = self.shifts * 7919 % 1
+        self.evaluate(np.arange(len(levels)), levels)
 
     def seek_other_modes(self, levels: Array) -> bool:
         """Integrate outlying subjects again from the population's centre.
@@ -179,3 +184,15 @@ class Integrals:
         )
         self.factor[batch] = np.where(lost[:, None, None], identity, factor @ square_root(spread))
         return batch[np.where(lost, centre.any(axis=1), off)]
+
+
+def _allocate(error: Array, room: Array, tolerance: float) -> Array:
+    """How many levels each subject must rise for the errors to add up to `tolerance`."""
+    error, rise = error.copy(), np.zeros(len(error), dtype=int)
+    while np.linalg.norm(error) > tolerance and (open_ := rise < room).any():
+        # Doubling costs a subject what it has cost so far.
+        worth = np.where(open_, error**2 / 2.0 ** (rise - room), 0)
+        chosen = open_ & (worth >= 0.7 * worth.max())
+        rise += chosen
+        error[chosen] /= _DECAY
+    return rise

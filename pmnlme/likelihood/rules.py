@@ -53,9 +53,9 @@ def lattice_error(excess: Array) -> Array:
     spectrum = np.abs(np.fft.rfft(excess)[:, 1:])
     count = max(1, spectrum.shape[1] // 10)
     aliasing = np.partition(spectrum, count - 1)[:, :count].mean(axis=1)
-    return np.maximum(
-        aliasing, 1500 * np.abs(excess).sum(axis=1).clip(max=0.55) ** 6 / excess.shape[1]
-    )
+    rough = np.abs(excess).sum(axis=1)
+    floor = 2500 * rough.clip(max=0.55) ** 6 / excess.shape[1]
+    return np.maximum(aliasing * (16 * rough**2).clip(0.4, 2.5), floor)
 
 
 @cache

@@ -50,7 +50,7 @@ class Doses:
         if any(rate.type.broadcastable):
             rate = pt.second(self.like, rate)
         history = [self.inputs[name] for name in ("time", "first", "last", "doses")]
-        return Superpose()(rate, lag, bioavailability, *history, np.int64(compartment))
+        return Superpose(int(compartment))(rate, lag, bioavailability, *history)
 
     def absorbed(self, ka: Any, rate: Any, **route: Any) -> Any:
         """The amount that has left the dosed compartment at `ka` and is not yet lost at `rate`.

@@ -21,6 +21,7 @@ class HistoryOp(Op):
     def make_node(self, *inputs: Any) -> Apply:
         """See PyTensor's `Op`."""
         tensors = [pt.as_tensor_variable(x) for x in inputs]
+        tensors = [x.astype("int64") if x.dtype.startswith("int") else x for x in tensors]
         return Apply(self, tensors, [tensors[0].type() for _ in range(self.n_outputs)])
 
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:

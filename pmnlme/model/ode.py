@@ -40,7 +40,6 @@ class Solve(HistoryOp):
 
         *values, time, first, last, origin, doses = inputs
         count, width = values[0].shape
-        first, last = first.astype(np.int64), last.astype(np.int64)
         opens = np.ones(count, dtype=bool)
         opens[1:] = (
             (np.diff(first) != 0)

@@ -52,6 +52,9 @@ def running(progressbar: bool = False) -> Iterator[Progress]:
     The matrices are too small for BLAS threads to pay, and one thread gives the same sums in
     every worker. Overflow and NaN in rejected proposals are expected, so NumPy stays quiet.
     """
+    # Once glibc has seen a large block freed it stops returning smaller ones to the system, which
+    # would otherwise cost a third of a large fit in page faults.
+    np.empty(30_000_000, dtype=np.uint8)
     with ExitStack() as stack:
         stack.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
         stack.enter_context(np.errstate(all="ignore"))

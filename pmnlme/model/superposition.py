@@ -4,12 +4,13 @@ import hashlib
 import inspect
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
 from pytensor.graph import Apply
-from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
+from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
 from pmnlme.data.cells import Array
 from pmnlme.data.doses import AMOUNT, BY_RATE, COMPARTMENT, DURATION, INTERVAL, TIME
@@ -39,7 +40,6 @@ def _left_at_steady_state(rate: float, age: float, duration: float, interval: fl
     return total - _left(rate, age, duration) / np.expm1(-rate * interval)
 
 
-@numba.njit(cache=True, error_model="numpy")
 def _superpose(
     rate: Array,
     lag: Array,
@@ -48,7 +48,7 @@ def _superpose(
     first: Array,
     last: Array,
     doses: Array,
-    compartment: Array,
+    into: int,
 ) -> Array:
     """Add up doses ``first[i]:last[i]`` at each row, in time linear in rows plus doses.
 
@@ -56,7 +56,7 @@ def _superpose(
     move on in time within a period and the parameters stay the same.
     """
     count, width = rate.shape
-    out, into = np.empty((count, width)), compartment.item()
+    out = np.empty((count, width))
     carried, pending = np.zeros(width), np.zeros(width, dtype=np.int64)
     lag_i, lag_k = int(lag.shape[0] > 1), int(lag.shape[1] > 1)
     part_i, part_k = int(fraction.shape[0] > 1), int(fraction.shape[1] > 1)
@@ -105,18 +105,49 @@ def _superpose(
     return out
 
 
-class Superpose(HistoryOp):
-    """The amount that is left, given the rate of loss, the lag and the bioavailability."""
+@cache
+def _compiled() -> Any:
+    """Compiled for one signature, which serves graphs and direct calls alike."""
+    matrix, vector, index = (
+        numba.types.Array(kind, ndim, "C", readonly=True)
+        for kind, ndim in ((numba.float64, 2), (numba.float64, 1), (numba.int64, 1))
+    )
+    signature = matrix, matrix, matrix, vector, index, index, matrix, numba.int64
+    return numba.njit([signature], cache=True, error_model="numpy")(_superpose)
 
-    __props__ = ()
-    n_data, relative_step = 5, 1e-5
+
+class Superpose(HistoryOp):
+    """What is left in a compartment, given the rate of loss, the lag and the bioavailability."""
+
+    __props__ = ("compartment",)
+    n_data, relative_step = 4, 1e-5
+
+    def __init__(self, compartment: int) -> None:
+        self.compartment = compartment
 
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
         """Evaluate outside a compiled graph."""
-        output_storage[0][0] = _superpose(*(np.require(x, requirements="CW") for x in inputs))
+        output_storage[0][0] = _compiled()(*map(np.ascontiguousarray, inputs), self.compartment)
 
 
 @register_funcify_and_cache_key(Superpose)
 def _compile(op: Superpose, node: Apply | None = None, **kwargs: Any) -> tuple[Any, str]:
+    function, into, packed = _compiled(), op.compartment, np.ascontiguousarray
+
+    @numba_njit
+    def superpose(
+        rate: Any, lag: Any, fraction: Any, time: Any, first: Any, last: Any, doses: Any
+    ) -> Any:
+        return function(
+            packed(rate),
+            packed(lag),
+            packed(fraction),
+            packed(time),
+            packed(first),
+            packed(last),
+            packed(doses),
+            into,
+        )
+
     source = inspect.getsource(sys.modules[__name__])
-    return _superpose, hashlib.sha256(source.encode()).hexdigest()
+    return superpose, hashlib.sha256(f"{source}{into}".encode()).hexdigest()

@@ -7,6 +7,7 @@ from typing import Any
 import pytensor.tensor as pt
 from pytensor.graph.fg import FrozenFunctionGraph
 
+from pmnlme.data.cells import Array
 from pmnlme.model.compiled import compile_graph
 
 _TARGET_ACCEPTANCE = 0.38
@@ -21,28 +22,55 @@ def transition() -> Callable[..., Any]:
     the log of a uniform draw, less the log of the Hastings ratio.
     """
 
-    def tensor(name: str, ndim: int) -> Any:
-        return pt.tensor(name, dtype="float64", shape=(None,) * ndim)
+    def tensor(*axes: int) -> Any:
+        shape = tuple(None if axis in axes else 1 for axis in range(4))
+        return pt.tensor(dtype="float64", shape=shape)
 
-    phi, proposal, mean, length, first = (
-        tensor(name, 3) for name in ("phi", "proposal", "mean", "length", "first")
-    )
-    loglik, proposed, threshold = (tensor(name, 2) for name in ("loglik", "proposed", "threshold"))
-    precision, second = tensor("precision", 3), tensor("second", 4)
-    tuning, gain = tensor("tuning", 1), tensor("gain", 0)
+    phi, proposal, mean, length, first = (tensor(1, 2, 3) for _ in range(5))
+    loglik, proposed, threshold = (tensor(2, 3) for _ in range(3))
+    precision, second, tuning, gain = tensor(0, 1, 3), tensor(0, 1, 2, 3), tensor(1), tensor()
+    phi_across, proposal_across = tensor(0, 2, 3), tensor(0, 2, 3)
 
     # For symmetric P, x'Px - y'Py = (x - y)'P(x + y).
-    apart, together = proposal - phi, proposal + phi - 2 * mean
-    penalty = (apart[:, None] * precision[:, :, None, :] * together[None]).sum(axis=(0, 1)) / 2
-    accepted = proposed - loglik - penalty > threshold
+    terms = (proposal_across - phi_across) * precision * (proposal + phi - 2 * mean)
+    accepted = proposed - loglik - terms.sum(axis=(0, 1), keepdims=True) / 2 > threshold
     moved = pt.where(accepted, proposal, phi)
     outputs = [
         moved,
         pt.where(accepted, proposed, loglik),
-        length * (1 + tuning[:, None, None] * (accepted - _TARGET_ACCEPTANCE)),
+        length * (1 + tuning * (accepted - _TARGET_ACCEPTANCE)),
         first + gain * (moved - first),
-        second + gain * (moved[:, None] * moved[None] - second),
+        second + gain * (pt.where(accepted, proposal_across, phi_across) * moved - second),
     ]
-    state = [phi, loglik, length, first, second]
-    inputs = [*state, proposal, proposed, threshold, mean, precision, tuning, gain]
-    return compile_graph(FrozenFunctionGraph.from_io(inputs, outputs))
+    inputs = [
+        phi,
+        loglik,
+        length,
+        first,
+        second,
+        proposal,
+        proposed,
+        threshold,
+        mean,
+        precision,
+        tuning,
+        gain,
+    ]
+    compiled = compile_graph(
+        FrozenFunctionGraph.from_io([*inputs, phi_across, proposal_across], outputs)
+    )
+
+    # Each reshape inside the graph would be one more function to compile; outside it is free.
+    def step(*values: Array) -> list[Array]:
+        shaped = [
+            _shaped(value, each.type.shape) for value, each in zip(values, inputs, strict=True)
+        ]
+        found = compiled(*shaped, values[0][:, None], values[5][:, None])
+        return [new.reshape(old.shape) for new, old in zip(found, values, strict=False)]
+
+    return step
+
+
+def _shaped(value: Array, shape: tuple[int | None, ...]) -> Array:
+    sizes = iter(value.shape)
+    return value.reshape([size or next(sizes) for size in shape])
