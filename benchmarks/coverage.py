@@ -1,6 +1,5 @@
 """Do the intervals cover, does the boundary test keep its level, and are npde normal?"""
 
-import numpy as np
 import pandas as pd
 
 import pmnlme as nl

@@ -10,7 +10,6 @@ from pmnlme.data.cells import Array, chunks
 from pmnlme.model.candidates import Pool
 from pmnlme.model.inclusion import Inclusion
 
-
 _PAIRED_SHARE = 0.4  # of the moves, once there are pairs
 _SCANNED = 1200  # the likeliest terms, each tried with every other
 _LEAST_ODDS, _LEAST_SYNERGY = np.log(5e-3), np.log(30)

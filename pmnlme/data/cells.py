@@ -34,7 +34,9 @@ def unknown_column(name: object, columns: Iterable[object]) -> ValueError:
     message = f"There is no column {name!r}. The columns found are {listing(found, 12)}."
     if len(found) == 1 and (separators := [s for s in ";\t, " if s in found[0]]):
         message += f" The file was read as one column: read it with sep={separators[0]!r}."
-    elif close := get_close_matches(str(name), found, n=1):
+    elif close := [
+        each for each in found if each.strip().lower() == str(name).lower()
+    ] or get_close_matches(str(name), found, n=1):
         message += f" Did you mean {close[0]!r}?"
     return ValueError(message)
 

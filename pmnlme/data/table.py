@@ -72,7 +72,7 @@ class Data:
         self.names = dict(
             subject=subject, time=time, response=response, dose=dose, censored=censored
         )
-        for name in self.names.values():
+        for name in (subject, time, response, censored):
             if name is not None:
                 column_of(table, name)
         seen = ~np.isnan(to_numbers(table[response]))

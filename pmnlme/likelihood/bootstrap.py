@@ -120,7 +120,11 @@ def bootstrap(
         light = model.without_candidates()
         jobs = [store.rng(at) for at in range(replicates)]
         results = store.run(
-            partial(_replicate, light, fit.theta, kind), jobs, executor, progress, "Replicates"
+            partial(_replicate, light, fit.order, fit.theta, kind),
+            jobs,
+            executor,
+            progress,
+            "Replicates",
         )
     failures = {
         at: describe(each) for at, each in enumerate(results) if isinstance(each, Exception)
@@ -131,9 +135,11 @@ def bootstrap(
     return Bootstrap(kind, table, failures, fit.estimates.assign(**spread))
 
 
-def _replicate(model: Model, theta: Array, kind: str, rng: np.random.Generator) -> list[float]:
+def _replicate(
+    model: Model, order: Array, theta: Array, kind: str, rng: np.random.Generator
+) -> list[float]:
     structure, rows, count = model.structure(), model.rows, model.data.n_subjects
-    coef, chol = structure.unpack(theta)
+    coef, chol = structure.reordered(order).unpack(theta)
     mean = structure.mean(coef)
     if kind == "subjects":
         picked = rng.integers(count, size=count)
@@ -158,4 +164,4 @@ def _replicate(model: Model, theta: Array, kind: str, rng: np.random.Generator) 
     ].polish(ROUGH / 2)
     if not maximum.converged:
         raise ArithmeticError("The refit did not converge.")
-    return structure.natural_values(structure.working_values(maximum.theta)).tolist()
+    return structure.natural_values(maximum.structure.working_values(maximum.theta)).tolist()

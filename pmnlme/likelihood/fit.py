@@ -74,6 +74,7 @@ def complete(model: Model, maximum: Maximum, trace: Trace) -> Fit:
             1 - kept, pd.Index(model.random_effects, name="param", dtype="str"), name="shrinkage"
         ),
         iterates=_iterates(maximum, trace),
+        order=structure.order,
         theta=maximum.theta,
         covariance=found.covariance,
         conditional=conditional,
@@ -102,7 +103,9 @@ def _reason(maximum: Maximum, collapsed: tuple[str, ...], unidentified: tuple[st
             f"{maximum.steps} Newton steps. Try other starts or a simpler model."
         )
     if collapsed:
-        reason += f" The random effect on {listing(collapsed)} collapsed towards zero."
+        reason += (
+            f" The random effect on {listing(collapsed)} collapsed, to zero or onto the others."
+        )
     if unidentified:
         reason += f" Not identifiable from these data: {listing(unidentified, 30)}."
     return reason
@@ -121,9 +124,9 @@ def _with_held(model: Model, table: pd.DataFrame) -> pd.DataFrame:
 def _iterates(maximum: Maximum, trace: Trace) -> pd.DataFrame:
     """The SAEM iterates on the scales of `summary`."""
     structure = maximum.structure
-    chol = np.zeros((len(trace.coef), *maximum.integrals.chol.shape))
-    chol[:, structure.random] = np.linalg.cholesky(trace.omega)
-    theta = np.hstack([trace.coef, chol[:, *structure.entries]])
+    omega = np.zeros((len(trace.coef), *structure.pattern.shape))
+    omega[:, structure.random[:, None], structure.random] = trace.omega
+    theta = structure.pack(trace.coef, omega)
     values = structure.natural_values(structure.working_values(theta))
     return pd.DataFrame(
         values,

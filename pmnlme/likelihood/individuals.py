@@ -7,7 +7,6 @@ import numpy as np
 
 from pmnlme.data.cells import Array
 from pmnlme.likelihood.quadrature import Integrals
-from pmnlme.likelihood.rules import rule
 from pmnlme.model.stencil import differences
 from pmnlme.model.structure import Structure
 
@@ -27,19 +26,8 @@ class Individuals:
     @classmethod
     def at(cls, structure: Structure, found: Integrals, steps: Array, weight: Array) -> Self:
         """From evaluated integrals; `weight` is as in `Surrogate`."""
-        params = list(structure.params.values())
-        mean, sd, peak = np.empty_like(found.mean), np.empty_like(found.mean), found.centre.copy()
-        # The coarse nodes suffice for the small difference that a transform makes to moments.
-        u, log_weights = rule(found.dimension, 0).nodes(found.shifts[:1])
-        weights = np.exp(log_weights - (u[0] ** 2).sum(axis=0) / 2).ravel()
-        weights /= weights.sum()
         centre, factor = found.mean + found.centre @ found.chol.T, found.chol @ found.factor
-        for j, param in enumerate(params):
-            values = param.natural(centre[:, j, None] + factor[:, j] @ u[0])
-            mean[:, j] = values @ weights
-            sd[:, j] = np.sqrt((values - mean[:, j, None]) ** 2 @ weights) * factor[:, j].any(
-                axis=1
-            )
+        peak, (mean, sd) = found.centre.copy(), found.moments
         mode = (
             found.mean + _modes(found, structure.random, steps.copy(), peak) @ found.chol.T
             if found.dimension

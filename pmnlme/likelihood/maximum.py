@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pmnlme.data.cells import Array
-from pmnlme.likelihood.newton import climb
+from pmnlme.likelihood.newton import Climb, climb
 from pmnlme.likelihood.quadrature import Integrals
 from pmnlme.likelihood.surface import Point, Surface
 from pmnlme.likelihood.surrogate import Surrogate
@@ -84,6 +84,26 @@ class Maximum:
         return _finish(surface, point, levels, ROUGH, 0, bar)
 
 
+def _ascend(
+    surface: Surface, point: Point, levels: Array, close: float, noise: float, length: float
+) -> tuple[Surface, Climb]:
+    """Climb in short stages, and between them move any collapsing effect to the end of its block."""
+    steps = 0
+    for most in (4, 8, 20, 50):
+        if np.isfinite(point.objective) and (other := surface.pivoted(point)) is not surface:
+            theta = other.structure.pack(
+                surface.structure.unpack(point.theta)[0], point.surrogate.omega
+            )
+            surface, point = other, other.at(theta, point.surrogate, levels, point.steps)
+        top = climb(surface, point, levels, close, noise, most, length)
+        point, steps = top.point, steps + top.steps
+        if not np.isfinite(point.objective) or (
+            top.steps < most and surface.pivoted(point) is surface
+        ):
+            break
+    return surface, replace(top, steps=steps)
+
+
 def _finish(
     surface: Surface,
     point: Point,
@@ -99,7 +119,7 @@ def _finish(
     # With many subjects the surface is so nearly quadratic that the last step can be long.
     close, noise = min(tolerance * max(0.2, count / 30), 1.0), tolerance
     for _ in range(4):
-        top = climb(surface, point, levels, close, noise, length=length)
+        surface, top = _ascend(surface, point, levels, close, noise, length)
         point, theta, steps, remaining = top.point, top.theta, steps + top.steps, top.remaining
         if not np.isfinite(point.objective) or point.integrals.loglik.sum() < bar - 5:
             return Maximum(
@@ -113,6 +133,7 @@ def _finish(
                 theta, integrals = point.theta, point.integrals
             elif remaining < close:
                 remaining = min(remaining, 2 * abs(achieved - remaining))
+        integrals.params = list(surface.structure.params.values())
         error, missed = integrals.refine(levels, tolerance)
 
         # The estimates feel the nodes' errors only through a mean over the subjects.

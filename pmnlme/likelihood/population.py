@@ -30,9 +30,9 @@ class Population:
     designs: Mapping[str, Design]  # the candidates among `effects`
 
     @classmethod
-    def from_theta(cls, model: Model, theta: Array) -> Self:
-        """From rows that `Structure.unpack` reads."""
-        structure = model.structure()
+    def from_theta(cls, model: Model, order: Array, theta: Array) -> Self:
+        """From rows that `Structure.unpack` reads, under this order of the effects."""
+        structure = model.structure().reordered(order)
         coef, chol = structure.unpack(theta)
         user, count = coef @ structure.to_user.T, structure.n_typical
         typical = user[:, :count] @ structure.loading[:count]
@@ -67,6 +67,7 @@ class Population:
         chol[structure.random] = sd[:, None] * np.linalg.cholesky(matrix)
         return cls.from_theta(
             model,
+            structure.order,
             np.append(np.linalg.solve(structure.to_user, user), chol[structure.entries])[None],
         )
 

@@ -1,6 +1,6 @@
 """The marginal likelihood, by adaptive quadrature around each subject's conditional distribution."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from pmnlme.likelihood.louis import Louis
 from pmnlme.likelihood.rules import lattice_error, rule, top_level
 from pmnlme.likelihood.surrogate import square_root
 from pmnlme.model.compiled import Density
+from pmnlme.model.params import Param
 from pmnlme.model.stencil import differences
 
 _BATCH = 25_000  # subjects times nodes held at once
@@ -48,6 +49,8 @@ class Integrals:
         self.density, self.mean, self.chol = density, mean, chol
         self.shifts, self.centre, self.factor = shifts, centre, factor
         self.dimension, self.top = chol.shape[1], top_level(chol.shape[1])
+        self.params: Sequence[Param] = ()  # if set, lattices also find their natural moments
+        self.moments = np.zeros((2, *mean.shape))  # the conditional means and standard deviations
         self.loglik, self.error = np.full((2, len(mean)), np.nan)
 
     def copy(self) -> "Integrals":
@@ -121,6 +124,17 @@ class Integrals:
         levels[two] = levels[two].clip(min=min(4, self.top))
         return bool(len(far))
 
+    def _note_moments(self, batch: Array, phi: Array, weight: Array) -> None:
+        for j, param in enumerate(self.params):
+            if not self.chol[j].any():
+                self.moments[0, batch, j] = param.natural(phi[j, :, 0])
+                continue
+            values = np.where(weight > 0, param.natural(phi[j]), 0)
+            self.moments[0, batch, j] = mean = np.einsum("nk,nk->n", values, weight)
+            self.moments[1, batch, j] = np.sqrt(
+                np.einsum("nk,nk->n", (values - mean[:, None]) ** 2, weight)
+            )
+
     def _batches(self, subjects: Array, levels: Array) -> Iterator[tuple[Array, int]]:
         own = levels[subjects]
         for level in np.flatnonzero(np.bincount(own)):
@@ -160,6 +174,7 @@ class Integrals:
             total /= normal.sum(axis=1)
             if derivatives is None:
                 self.error[batch] = lattice_error(weight - normal / normal.sum(axis=1)[:, None])
+                self._note_moments(batch, phi, weight)
         self.loglik[batch] = np.where(lost, -np.inf, peak + np.log(total) + volume)
         if derivatives is not None:
             louis = derivatives.louis

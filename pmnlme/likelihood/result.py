@@ -29,7 +29,7 @@ class Convergence:
     remaining
         The rise in log-likelihood that may be left.
     collapsed
-        The parameters whose random effect the data cannot tell from none.
+        The parameters whose random effect the data cannot tell from none, or from a sum of others.
     unidentified
         The quantities that lie on a flat direction of the likelihood, and get no standard error.
     """
@@ -78,6 +78,7 @@ class Fit(Shown):
     individuals: pd.DataFrame
     shrinkage: pd.Series
     iterates: pd.DataFrame
+    order: Array  # with theta and its covariance, as `Structure` reads them
     theta: Array
     covariance: Array
     conditional: Individuals

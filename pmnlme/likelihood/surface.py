@@ -1,6 +1,6 @@
 """The objective of one structure, with its gradient and Hessian."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,6 +16,7 @@ from pmnlme.model.stencil import Scales
 from pmnlme.model.structure import Structure
 
 _WEAK = 0.05  # the share of an effect's variance that the data explain, below which it is weak
+_FADING = 0.5  # the same, below which it should not lead a block
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,37 @@ class Surface:
         return Integrals(
             self.density, self.shifts, moved.mean, chol, *moved.conditional(chol)
         ), moved
+
+    def pivoted(self, point: Point) -> "Surface":
+        """This surface, or one that factorises Omega with its collapsing effects last.
+
+        A zero pivot leaves the entries below it undetermined, and Newton's method then crawls.
+        """
+        structure, near = self.structure, point.surrogate
+        random, chol = structure.random, point.integrals.chol
+        leads = np.bincount(structure.entries[1], minlength=len(random)) > 1
+        if (np.diag(chol[random]) ** 2 * near.informed[random] > _FADING)[leads].all():
+            return self
+        # In units of its conditional spread, a well-informed effect is large.
+        spread = np.sqrt(((chol[random] @ point.integrals.factor) ** 2).sum(axis=2).mean(axis=0))
+        left, order = near.omega[np.ix_(random, random)] / spread[:, None] / spread, list[int]()
+        for _ in structure.random:
+            order.append(
+                int(
+                    np.argmax(
+                        np.where(np.isin(np.arange(len(left)), order), -np.inf, np.diag(left))
+                    )
+                )
+            )
+            left = left - np.outer(left[order[-1]], left[order[-1]]) / (
+                abs(left[order[-1], order[-1]]) + 1e-300
+            )
+        other = structure.reordered(np.array(order))
+        return (
+            self
+            if np.array_equal(other.entries, structure.entries)
+            else replace(self, structure=other)
+        )
 
     def at(self, theta: Array, near: Surrogate, levels: Array, steps: Array) -> Point:
         """Evaluate and differentiate."""

@@ -84,6 +84,7 @@ def fit_to_tree(fit: "Fit") -> xr.DataTree:
         "observed_data": observations(fit.origin.data),
         "internal": xr.Dataset(
             {
+                "order": ("random_effect", fit.order),
                 "theta": ("entry", fit.theta),
                 "covariance": (("entry", "other_entry"), fit.covariance),
             }
@@ -125,6 +126,7 @@ def fit_fields(tree: Any) -> dict[str, Any]:
             pd.RangeIndex(1, iterates.sizes["iteration"] + 1, name="iteration"),
             pd.Index(iterates["quantity"].to_numpy(), name="quantity"),
         ),
+        "order": internal["order"].to_numpy(),
         "theta": internal["theta"].to_numpy(),
         "covariance": internal["covariance"].to_numpy(),
         "conditional": Individuals(**{name: internal[name].to_numpy() for name in _CONDITIONAL}),

@@ -86,10 +86,10 @@ def _curve_null_space(model: Model, maximum: Maximum) -> Array:
 
 
 def _collapsed(maximum: Maximum) -> Array:
-    """The parameters whose random effect the data cannot tell from none."""
+    """The parameters whose random effect the data cannot tell from none, given the others."""
     random, chol = maximum.structure.random, maximum.integrals.chol
-    share = (chol**2).sum(axis=1) * maximum.point.surrogate.informed
-    return random[share[random] < min(0.25, 3 / np.sqrt(len(maximum.levels)))]
+    share = np.diag(chol[random]) ** 2 * maximum.point.surrogate.informed[random]
+    return random[share < min(0.25, 3 / np.sqrt(len(maximum.levels)))]
 
 
 def _table(structure: Structure, working: Array, se: Array) -> pd.DataFrame:

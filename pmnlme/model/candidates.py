@@ -173,12 +173,17 @@ def _common(design: Design, least: int, reasons: dict[str, str]) -> Design:
     differing = np.empty(values.shape[1], dtype=np.int64)
     for part in chunks(values.shape[1], len(values)):
         block = values[:, part]
-        differs = block != head[len(head) // 2, part]
+        commonest, called = [head[len(head) // 2, part]], True
         if block.dtype.kind == "f":
-            # A call that was imputed with the mean carries nothing.
+            # A call that was imputed with the mean carries nothing, however many there are.
             gap = np.abs(block - block.mean(axis=0, dtype=float))
-            differs &= gap > 1e-6 * gap.max(axis=0)
-        differing[part] = differs.sum(axis=0)
+            commonest, called = (
+                [*commonest, block.min(axis=0), block.max(axis=0)],
+                gap > 1e-6 * gap.max(axis=0),
+            )
+        differing[part] = np.min(
+            [((block != each) & called).sum(axis=0) for each in commonest], axis=0
+        )
     carriers = differing[design.bounds[:-1]]
     for term in np.flatnonzero(design.widths > 1):
         levels = np.unique(values[:, design.columns([term])], axis=0, return_counts=True)[1]

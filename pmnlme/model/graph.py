@@ -60,9 +60,6 @@ def trace_curve(
             "symbolic: use pytensor.tensor functions (pt.exp, pt.sigmoid, pt.erf, pt.maximum) in "
             "place of math, SciPy or max, and pt.where(condition, a, b) in place of `if`."
         ) from error
-    reached = set(ancestors([curve]))
-    if unused := [name for name in template.params if natural[name] not in reached]:
-        raise ValueError(f"With these data the curve does not depend on {listing(unused)}.")
     if curve.ndim != 2:
         raise ValueError(
             "The curve must be elementwise and return one output; several are not supported."
@@ -80,6 +77,9 @@ def trace_curve(
             f"The observations have CMT {schedule.measured_in}, but {template.name} describes "
             f"compartment {doses.observed}. Correct CMT, or set it to 0 on observations."
         )
+    reached = set(ancestors([curve]))
+    if unused := [name for name in template.params if natural[name] not in reached]:
+        raise ValueError(f"With these data the curve does not depend on {listing(unused)}.")
     return curve
 
 

@@ -25,7 +25,7 @@ class Prior:
     def __init__(self, label: str, distribution: Any) -> None:
         import pymc as pm
         from pymc.distributions.distribution import support_point
-        from pymc.logprob.utils import rvs_in_graph
+        from pymc.pytensorf import rvs_in_graph
 
         if not (
             isinstance(distribution, TensorVariable)

@@ -1,8 +1,10 @@
 """Which effects a model has, as the arrays that the estimation methods work on."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -61,9 +63,22 @@ class Structure:
         self.pattern = np.zeros((len(names), len(names)), dtype=bool)
         for block in blocks:
             self.pattern[np.ix_(block, block)] = True
-        # The free entries of the Cholesky factor, whose columns are the random effects.
-        self.entries = np.nonzero(np.tril(self.pattern)[:, self.random])
+        self.order = np.arange(len(self.random))  # in which the factor of Omega takes the effects
         self.pairs = np.nonzero(np.tril(self.pattern, -1))
+
+    @cached_property
+    def entries(self) -> tuple[Array, ...]:
+        """The free entries of the Cholesky factor, whose columns are the random effects."""
+        rank = np.zeros(len(self.names), dtype=int)
+        rank[self.random[self.order]] = np.arange(len(self.random))
+        return np.nonzero((self.pattern & (rank[:, None] >= rank))[:, self.random])
+
+    def reordered(self, order: Array) -> Self:
+        """The same model, with Omega factorised in another order of the effects."""
+        other = copy.copy(self)
+        other.order = order
+        other.__dict__.pop("entries", None)
+        return other
 
     @property
     def size(self) -> int:
@@ -109,10 +124,13 @@ class Structure:
 
     def pack(self, coef: Array, omega: Array) -> Array:
         """The vector of coefficients and Cholesky entries."""
-        block = (omega * self.pattern)[np.ix_(self.random, self.random)]
-        chol = np.zeros((len(self.names), len(self.random)))
-        chol[self.random] = np.linalg.cholesky(block + 1e-12 * np.diag(np.diag(block)))
-        return np.concatenate([coef, chol[self.entries]])
+        effects = self.random[self.order]
+        block = (omega * self.pattern)[..., effects[:, None], effects]
+        chol = np.zeros((*omega.shape[:-1], len(effects)))
+        chol[..., effects[:, None], self.order] = np.linalg.cholesky(
+            block * (1 + 1e-12 * np.eye(len(effects)))
+        )
+        return np.concatenate([coef, chol[..., *self.entries]], axis=-1)
 
     def unpack(self, theta: Array) -> tuple[Array, Array]:
         """The coefficients, and the factor of Omega with a row for every parameter."""

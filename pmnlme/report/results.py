@@ -61,7 +61,7 @@ def _from_fit(fit: Fit) -> Estimate:
 
     def draws(count: int, rng: np.random.Generator) -> tuple[Population, Array]:
         theta = rng.multivariate_normal(fit.theta, fit.covariance, count, check_valid="ignore")
-        population = Population.from_theta(fit.model, theta)
+        population = Population.from_theta(fit.model, fit.order, theta)
         noise = rng.standard_normal((len(own.factor), own.factor.shape[2], count))
         moved = own.factor @ noise - own.pull @ (population.mean() - own.expected).transpose(
             1, 2, 0
@@ -69,7 +69,7 @@ def _from_fit(fit: Fit) -> Estimate:
         return population, own.centre - own.expected + moved.transpose(2, 0, 1)
 
     return Estimate(
-        Population.from_theta(fit.model, fit.theta[None]), own.mode - own.expected, draws
+        Population.from_theta(fit.model, fit.order, fit.theta[None]), own.mode - own.expected, draws
     )
 
 
