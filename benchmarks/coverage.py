@@ -32,7 +32,8 @@ def main():
     rows = run("intervals", intervals, [{"seed": seed} for seed in given.seeds], given.workers)
     show("Coverage of 95% intervals, %", (100 * rows[list(ORAL_TRUTH)].mean()).to_frame().T)
     print(
-        f"\nnpde over all data sets: mean {rows['npde mean'].mean():.3f}, sd {rows['npde sd'].mean():.3f}"
+        f"\nnpde over all data sets: mean {rows['npde mean'].mean():.3f}, sd "
+        f"{rows['npde sd'].mean():.3f}"
     )
     seeds = range(given.first, given.first + 2 * given.count)
     rows = run(

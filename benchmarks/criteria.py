@@ -32,7 +32,7 @@ def one(seed, n, per_subject):
     model = nl.Model(
         emax,
         as_data(long_table(given, y), pd.DataFrame({"x": x})),
-        candidates=dict.fromkeys(NAMES, ["x"]),
+        candidates=dict.fromkeys(NAMES, ("x",)),
     )
     quiet = {"random_seed": seed, "progressbar": False}
     everything, joint = (

@@ -151,7 +151,8 @@ def main():
             nl.sample(reference.wheat(), random_seed=seed, progressbar=False)
         )
         print(
-            f"wheat, seed {seed}: chains within {groups['chain_range'].max():.3f} on every group, {time.perf_counter() - began:.0f} s"
+            f"wheat, seed {seed}: chains within {groups['chain_range'].max():.3f} on every "
+            f"group, {time.perf_counter() - began:.0f} s"
         )
 
 

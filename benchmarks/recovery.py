@@ -73,7 +73,8 @@ def main():
             given.workers,
         )
         print(
-            f"\n{name}: eBIC within 0.5 of the truth's or lower in {(rows['excess'] <= 0.5).sum()} of {len(rows)}"
+            f"\n{name}: eBIC within 0.5 of the truth's or lower in "
+            f"{(rows['excess'] <= 0.5).sum()} of {len(rows)}"
         )
         return rows
 
@@ -86,7 +87,8 @@ def main():
         table = rows.groupby(["n", "variance", "q"]).apply(summarise)
         show("Logistic", table.assign(paper=np.ravel(list(PAPER.values()))))
         print(
-            f"mean exact {100 * rows['exact midpoint'].mean():.1f}, path alone {100 * rows['path exact midpoint'].mean():.1f}"
+            f"mean exact {100 * rows['exact midpoint'].mean():.1f}, path alone "
+            f"{100 * rows['path exact midpoint'].mean():.1f}"
         )
     if "correlated" in given.parts:
         rows = study(

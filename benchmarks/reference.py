@@ -49,7 +49,7 @@ def soybean(template=templates.logistic, **options):
 
 
 def soybean_search():
-    return soybean(candidates=dict.fromkeys(templates.logistic.params, ["Variety", "C(Year)"]))
+    return soybean(candidates=dict.fromkeys(templates.logistic.params, ("Variety", "C(Year)")))
 
 
 def phenobarbital(**options):
@@ -134,7 +134,7 @@ MAXIMA = {
     ),
     "phenobarbital": (phenobarbital, -504.127),
     "phenobarbital, weight": (
-        lambda: phenobarbital(covariates=dict.fromkeys(["V", "CL"], ["log(WT)"])),
+        lambda: phenobarbital(covariates=dict.fromkeys(["V", "CL"], ("log(WT)",))),
         -437.840,
     ),
     "wheat": (wheat, -11646.50),

@@ -26,7 +26,7 @@ def options(description: str, count: int, *parts: str) -> argparse.Namespace:
 
 
 def run(name: str, work: Callable[..., dict], jobs: Iterable[dict], workers: int) -> pd.DataFrame:
-    """One row for each job: its arguments and what `work` returned. Delete runs/ to start afresh."""
+    """A row for each job: its arguments and its result. Delete runs/ to start afresh."""
     RUNS.mkdir(exist_ok=True)
     path, wanted = RUNS / f"{name}.jsonl", {json.dumps(job): job for job in jobs}
     lines = path.read_text().splitlines() if path.exists() else []

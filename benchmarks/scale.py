@@ -117,7 +117,8 @@ def one_null(seed):
 def null(given):
     rows = run("null_scans", one_null, [{"seed": seed} for seed in given.seeds], given.workers)
     print(
-        f"\nWith no true marker, {rows['empty'].sum()} of {len(rows)} scans of 21 groups chose nothing"
+        f"\nWith no true marker, {rows['empty'].sum()} of {len(rows)} scans of 21 "
+        "groups chose nothing"
     )
 
 

@@ -152,7 +152,8 @@ def main():
         pd.pivot_table(rows, "reached", "name", "trial", "sum", sort=False),
     )
     print(
-        f"\nreached {rows['reached'].sum()} of {len(rows)}; of the rest, {(rows['converged'] & ~rows['reached']).sum()} claimed to converge"
+        f"\nreached {rows['reached'].sum()} of {len(rows)}; of the rest, "
+        f"{(rows['converged'] & ~rows['reached']).sum()} claimed to converge"
     )
     print(f"reached but did not claim to: {(~rows['converged'] & rows['reached']).sum()}")
     print(rows[~rows["reached"] | ~rows["converged"]].to_string(max_colwidth=90))

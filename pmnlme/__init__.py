@@ -33,17 +33,21 @@ from pmnlme.selection.stepwise import stepwise
 if TYPE_CHECKING:
     from pmnlme.bayes.step import SpikeSlabStep
     from pmnlme.report.checks import residuals
-    from pmnlme.report.plots.diagnostics import plot_convergence, plot_diagnostics, plot_vpc
+    from pmnlme.report.plots.convergence import plot_convergence
+    from pmnlme.report.plots.diagnostics import plot_diagnostics
     from pmnlme.report.plots.inclusion import plot_inclusion
     from pmnlme.report.plots.profiles import plot_data, plot_fit
     from pmnlme.report.plots.selection import plot_compare, plot_selection
+    from pmnlme.report.plots.vpc import plot_vpc
     from pmnlme.report.storage import load, save
 
 # These need PyMC, ArviZ or xarray, which are slow to import, so they load on first use.
 _LAZY = {
     "bayes.step": ("SpikeSlabStep",),
     "report.checks": ("residuals",),
-    "report.plots.diagnostics": ("plot_convergence", "plot_diagnostics", "plot_vpc"),
+    "report.plots.convergence": ("plot_convergence",),
+    "report.plots.diagnostics": ("plot_diagnostics",),
+    "report.plots.vpc": ("plot_vpc",),
     "report.plots.inclusion": ("plot_inclusion",),
     "report.plots.profiles": ("plot_data", "plot_fit"),
     "report.plots.selection": ("plot_compare", "plot_selection"),

@@ -256,7 +256,7 @@ def test_other_unsupported_studies_are_refused():
         predict("one_compartment_oral", table.assign(CMT=1))
     with pytest.raises(ValueError, match="SS=2"):
         predict("ode", table.assign(SS=2 * table["EVID"], II=12))
-    with pytest.raises(ValueError, match="doses.remaining"):
+    with pytest.raises(ValueError, match=r"doses\.remaining"):
         nl.Model(
             nl.template(k=nl.Param(1))(lambda time, dose, k: dose * k), nl.Data.from_nonmem(table)
         )

@@ -117,7 +117,10 @@ def test_every_candidate_needs_a_group():
 
 
 def test_a_killed_scan_resumes(tmp_path):
-    program = "import sys, pmnlme as nl, tests.test_genome as t; nl.scan(*t.trial()[:2], checkpoint=sys.argv[1], random_seed=1)"
+    program = (
+        "import sys, pmnlme as nl, tests.test_genome as t; "
+        "nl.scan(*t.trial()[:2], checkpoint=sys.argv[1], random_seed=1)"
+    )
     with subprocess.Popen(
         [sys.executable, "-c", program, tmp_path], cwd=Path(__file__).parents[1]
     ) as process:

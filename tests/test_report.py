@@ -208,7 +208,10 @@ def test_vpc_numbers():
 
 def test_tables_are_identical_in_a_new_process(tmp_path):
     nl.save(result_of("select"), tmp_path / "saved.nc")
-    program = "import sys, pmnlme as nl; s = nl.load(sys.argv[1]); print(ascii(nl.summary(s).to_csv() + s.table.to_csv()))"
+    program = (
+        "import sys, pmnlme as nl; s = nl.load(sys.argv[1]); "
+        "print(ascii(nl.summary(s).to_csv() + s.table.to_csv()))"
+    )
     printed = subprocess.run(
         [sys.executable, "-c", program, tmp_path / "saved.nc"],
         capture_output=True,

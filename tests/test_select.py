@@ -189,7 +189,7 @@ def test_own_grid_slab_and_prior():
         {"prior": 2},
         {"prior": {"a": {"z": 0.5}}},
     ):
-        with pytest.raises(ValueError, match="spike|slab|prior|Prior"):
+        with pytest.raises(ValueError, match=r"spike|slab|prior|Prior"):
             nl.select(model, **options)
 
 

@@ -11,14 +11,15 @@ import pytensor.tensor as pt
 from pytensor.graph.replace import clone_replace
 
 from pmnlme.bayes.collapsed import Regressors
+from pmnlme.bayes.correlation import correlation_factor
 from pmnlme.bayes.names import variable_name
+from pmnlme.bayes.observed import observe
 from pmnlme.bayes.step import Coefficient, Plan
 from pmnlme.bayes.subjects import Conditioned, subject_values
 from pmnlme.data.cells import Array
 from pmnlme.likelihood.maximum import ROUGH, maximize
 from pmnlme.model.candidates import Candidates
-from pmnlme.model.defaults import LKJ, Defaults
-from pmnlme.model.graph import arrays, trace_curve, trace_logp
+from pmnlme.model.defaults import Defaults
 from pmnlme.model.inclusion import for_param, variances
 from pmnlme.model.model import Model
 from pmnlme.model.running import Progress
@@ -64,7 +65,8 @@ class Builder:
         }
         with pm.Model(coords={k: v for k, v in coords.items() if len(v)}, model=None) as self.pymc:
             mean = self._means()
-            self._observe(mean, self._subjects(mean))
+            phi = self._subjects(mean)
+            observe(model, [phi.get(j, each) for j, each in enumerate(mean)])
 
     def name(self, wanted: str) -> str:
         """The name of one of the library's variables, which gives way to the user's."""
@@ -232,7 +234,7 @@ class Builder:
             columns = [expected[:, j] for j in range(len(columns))]
         if not len(random):
             return {}
-        chol = self._omega()[:, None] * self._correlation()
+        chol = self._omega()[:, None] * correlation_factor(self.model, structure)
         if self.plans:
             chol = pm.Deterministic(self.name("chol"), chol)
         sites = {
@@ -258,67 +260,6 @@ class Builder:
             for j, name in zip(random, names, strict=True)
         ]
         return pm.Deterministic(self.name("omega"), pt.stack(each), dims="param")
-
-    def _correlation(self) -> Any:
-        """The Cholesky factor of the correlations, with an LKJ prior on each block.
-
-        That prior is a Beta on each partial correlation (Lewandowski, Kurowicka and Joe 2009).
-        """
-        structure, size = self.structure, len(self.structure.random)
-        if not len(structure.pairs[0]):
-            return np.eye(size)
-        block_of = {j: block for block in structure.blocks for j in block}
-        eta = self.model.checked_priors.lkj or LKJ
-        shape = np.array(
-            [eta + (len(block_of[k]) - 2 - block_of[k].index(k)) / 2 for k in structure.pairs[1]]
-        )
-        partial = 2 * pm.Beta(self.name("partial_corr"), shape, shape, dims="pair") - 1
-        rows, columns = np.searchsorted(structure.random, structure.pairs)
-        entries = pt.zeros((size, size))[rows, columns].set(partial)
-        left = pt.exp(pt.log1p(-(entries**2)) @ np.triu(np.ones((size, size)), 1) / 2)
-        factor = (entries + np.eye(size)) * left
-        pm.Deterministic(self.name("corr"), (factor @ factor.T)[rows, columns], dims="pair")
-        return factor
-
-    def _observe(self, means: list[Any], phi: dict[int, Any]) -> None:
-        model, residual, rows = self.model, self.model.observation, self.model.rows
-        reads, values = model.graphs.density.reads, arrays(rows)
-        inputs = {key: pt.constant(value) for key, value in values.items()}
-        for key in reads:
-            name = self.name(
-                {"subject": "subject_index"}.get(key, key).removeprefix("column ") + "_data"
-            )
-            inputs[key] = pm.Data(name, values[key], dims=None if key == "doses" else "obs")
-        natural = {}
-        for j, (name, param) in enumerate(model.params.items()):
-            value = param.symbolic(phi.get(j, means[j]))
-            natural[name] = value[inputs["subject"]][:, None] if value.ndim else value[None, None]
-        curve = pt.second(inputs["time"], trace_curve(model.template, inputs, natural, rows)[:, 0])
-        keys = [*residual.params, "censored", "limit"]
-
-        def logp(y: Any, f: Any, *others: Any) -> Any:
-            columns = {key: pt.atleast_1d(each) for key, each in zip(keys, others, strict=True)}
-            own = {key: columns[key][:, None] for key in residual.params}
-            return trace_logp(residual, columns, y[:, None], f[:, None], own, rows)[:, 0]
-
-        def random(f: Array, *others: Any, rng: Any = None, size: Any = None) -> Array:
-            own = dict(zip(residual.params, others, strict=False))
-            return residual.random(f if size is None else np.broadcast_to(f, size), own, rng)
-
-        others = [natural[key][0, 0] for key in residual.params] + [
-            inputs["censored"],
-            inputs["limit"],
-        ]
-        pm.CustomDist(
-            self.name("y"),
-            curve,
-            *others,
-            logp=logp,
-            random=random,
-            observed=inputs["response"],
-            dims="obs",
-            class_name=residual.name.capitalize(),
-        )
 
 
 def _fresh_rngs(distribution: Any) -> dict[Any, Any]:

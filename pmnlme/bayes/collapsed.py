@@ -7,8 +7,8 @@ from itertools import combinations
 import numpy as np
 
 from pmnlme.data.cells import Array, chunks
-from pmnlme.model.candidates import Pool
 from pmnlme.model.inclusion import Inclusion
+from pmnlme.model.pool import Pool
 
 _PAIRED_SHARE = 0.4  # of the moves, once there are pairs
 _SCANNED = 1200  # the likeliest terms, each tried with every other
@@ -125,12 +125,15 @@ class Collapsed:
         """The log posterior odds of adding both terms of each pair."""
         explained = self._unexplained(support)[1][self._given.pool.design.bounds[self._pairs]]
         odds = self._both(
-            support, *self._pairs.T, self._paired - explained.prod(axis=1).sum(axis=1)
+            support,
+            self._pairs[:, 0],
+            self._pairs[:, 1],
+            self._paired - explained.prod(axis=1).sum(axis=1),
         )
         return np.where(self._within(support).any(axis=1), -np.inf, odds)
 
     def find_pairs(self, support: list[int]) -> Array:
-        """The pairs that could join `support`, those in it that need each other, and their rivals."""
+        """Pairs that could join `support`, those in it that need each other, and their rivals."""
         found = [self._joining(support)]
         singles = [term for term in support if self._given.pool.design.widths[term] == 1]
         for pair in combinations(singles[:_MOST_HELD], 2):
@@ -219,7 +222,7 @@ class Collapsed:
         return grown if self._given.pool.design.widths[grown].sum() <= len(self._h) else support
 
     def draw(self, support: list[int], rng: np.random.Generator) -> tuple[Array, Array]:
-        """The always-in coefficients, and a slab value for every column: the prior's if it is out."""
+        """The always-in coefficients, and every column's slab value: the prior's if it is out."""
         given = self._given
         mean, root = self._posterior(support)
         drawn = mean + root @ rng.standard_normal(len(mean))

@@ -46,7 +46,7 @@ class Visits:
         )
 
     def conditional(self, sets: Array, population: Population, mean: Array, phi: Array) -> Array:
-        """For each draw, each term's probability given everything else, with its effect integrated out."""
+        """Each term's probability given the rest of each draw, with its effect integrated out."""
         plan, given, pool = self.plan, self.plan.regressors, self.pool
         included = self.included[sets].toarray()
         if plan.param not in plan.random:

@@ -90,7 +90,7 @@ def visited_effects(idata: "DataTree") -> csr_array:
 def subject_draws(
     idata: "DataTree", population: Population, sets: Array | None = None, size: int = 250
 ) -> Iterator[tuple[Population, Array, Array]]:
-    """Batches of draws, with the subjects' expected and own working values (set, subject, param)."""
+    """Batches of draws, with the subjects' expected and own values (set, subject, param)."""
     model = population.model
     random = model.structure().random
     own = flat(idata, variable_name("phi", model.params)) if len(random) else None

@@ -58,7 +58,7 @@ class SpikeSlabStep(BlockedStep):
     """
 
     name = "spike_slab"
-    stats_dtypes_shapes: ClassVar = {"support_accepted": (np.float64, [])}
+    stats_dtypes_shapes: ClassVar[dict[str, Any]] = {"support_accepted": (np.float64, [])}
 
     def __init__(
         self, vars: Sequence[Any], *, model: Any = None, rng: Any = None, **_: Any

@@ -75,7 +75,7 @@ def sample(
         raise ValueError(
             f"log_likelihood must be 'observation', 'subject' or None, not {log_likelihood!r}."
         )
-    from pmnlme.bayes import sampling
+    from pmnlme.bayes import groups, sampling
     from pmnlme.bayes.build import Builder
 
     rng = np.random.default_rng(random_seed)
@@ -85,4 +85,4 @@ def sample(
     with running():
         idata = sampling.run(builder, rng, chains, settings | options)
     with running(progressbar) as progress:
-        return sampling.finish(idata, builder, rng, log_likelihood, posterior_predictive, progress)
+        return groups.finish(idata, builder, rng, log_likelihood, posterior_predictive, progress)

@@ -89,7 +89,7 @@ class Events:
                     raise ValueError(f"Column {name!r} is not supported. {mend}")
 
     def _classify(self) -> None:
-        """Decide what each record is, and refuse those that NONMEM would or that we cannot honour."""
+        """Decide what each record is, and refuse those that are invalid or unsupported."""
         given, refuse = self.values, self._refuse
         v = {key: np.nan_to_num(values) for key, values in given.items()}
         refuse(to_labels(self.table[self.names["ID"]]).isna().to_numpy(), "ID is blank.")
@@ -160,7 +160,7 @@ class Events:
                 )
 
     def schedule(self, kept: Array, owner: Array) -> tuple[Schedule, Array, Array]:
-        """As `expand_records`, for the records `kept`, which are sorted by their subjects `owner`."""
+        """As `expand_records`, for the records `kept`, sorted by their subjects `owner`."""
         time, fresh = self.values["TIME"][kept], np.diff(owner, prepend=-1) > 0
         self._refuse(
             (np.diff(time, prepend=0) < 0) & ~fresh & ~self._reset[kept],

@@ -36,7 +36,8 @@ class Genotypes:
     def __repr__(self) -> str:
         return (
             f"Genotypes: {len(self.table)} subjects, {len(self.markers)} markers; "
-            f"{self.markers['imputed'].sum()} calls imputed, {len(self.set_aside)} markers set aside"
+            f"{self.markers['imputed'].sum()} calls imputed, {len(self.set_aside)} "
+            "markers set aside"
         )
 
 

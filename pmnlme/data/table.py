@@ -166,7 +166,8 @@ class Data:
             amount = to_numbers(self.covariates.by_subject(name))
         except ValueError as error:
             raise ValueError(
-                f"dose= needs one amount for each subject; use Data.from_nonmem for several. {error}"
+                "dose= needs one amount for each subject; use Data.from_nonmem "
+                f"for several. {error}"
             ) from None
         if (amount < 0).any():
             raise ValueError(

@@ -54,7 +54,7 @@ class Maximum:
 
     @property
     def between_variance(self) -> Array:
-        """Each parameter's variance between subjects, or if that is near zero one that the data would just feel."""
+        """Each parameter's variance between subjects, or at least one that the data just feel."""
         near, width = self.point.surrogate, self.surface.scales.width
         return np.maximum(np.diag(near.omega), np.minimum(0.05 / near.informed, width**2))
 
@@ -87,7 +87,7 @@ class Maximum:
 def _ascend(
     surface: Surface, point: Point, levels: Array, close: float, noise: float, length: float
 ) -> tuple[Surface, Climb]:
-    """Climb in short stages, and between them move any collapsing effect to the end of its block."""
+    """Climb in short stages, between which any collapsing effect moves to the end of its block."""
     steps = 0
     for most in (4, 8, 20, 50):
         if np.isfinite(point.objective) and (other := surface.pivoted(point)) is not surface:

@@ -47,7 +47,8 @@ class Population:
         ]
         if wrong or any(label not in given for label in structure.labels):
             raise ValueError(
-                f"params must give exactly {listing(structure.labels, 50)}; it has {listing(given, 50)}."
+                f"params must give exactly {listing(structure.labels, 50)}; it has "
+                f"{listing(given, 50)}."
             )
         working = np.array([given[label] for label in structure.labels], dtype=float)
         for at, name in enumerate(structure.labels[: structure.n_typical]):
@@ -79,7 +80,7 @@ class Population:
         return replace(self, typical=self.typical[sets], beta=self.beta[sets], chol=self.chol[sets])
 
     def mean(self, covariates: Covariates | None = None) -> Array:
-        """The expected working values (set, subject, param) of the model's subjects, or of others."""
+        """The expected working values (set, subject, param) of these or the fitted subjects."""
         model, always, chosen = self.model, self.model.designs, self.designs
         count = model.data.n_subjects
         if covariates is not None:

@@ -1,4 +1,4 @@
-"""The marginal likelihood, by adaptive quadrature around each subject's conditional distribution."""
+"""The marginal likelihood, by quadrature around each subject's conditional distribution."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -141,7 +141,7 @@ class Integrals:
             group = subjects[own == level]
             size = max(1, _BATCH // rule(self.dimension, level).size)
             for at in range(0, len(group), size):
-                yield group[at : at + size], level
+                yield group[at : at + size], int(level)
 
     def _pass(self, subjects: Array, levels: Array, derivatives: Derivatives | None) -> Array:
         misplaced = [

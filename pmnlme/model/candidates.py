@@ -1,4 +1,4 @@
-"""The candidates that are worth searching, standardised and held once."""
+"""The candidates that are worth searching, and why the others are not."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,70 +13,10 @@ from pmnlme.data.cells import Array, chunks
 from pmnlme.data.design import Design
 from pmnlme.model.inclusion import Inclusion, check_params, for_param
 from pmnlme.model.model import Model
+from pmnlme.model.pool import Pool
 from pmnlme.model.structure import Effects
 
 type Pair = tuple[int, int]  # a parameter, and one of the terms in its pool
-
-
-@dataclass(frozen=True, eq=False)
-class Pool:
-    """Candidate terms, sorted by name so that their order in the data cannot matter.
-
-    `matrix` has one row for each column of `design`, with mean 0 and variance 1, in single
-    precision. `centre` and `spread` undo that.
-    """
-
-    design: Design
-    matrix: Array
-    centre: Array
-    spread: Array
-
-    @classmethod
-    def standardise(cls, design: Design) -> Self:
-        """From terms that all vary."""
-        subjects, count = design.values.shape
-        matrix, (centre, spread) = np.empty((count, subjects), np.float32), np.empty((2, count))
-        for part in chunks(count, subjects):
-            values = design.values[:, part].T.astype(float, order="C")
-            centre[part] = values.mean(axis=1)
-            values -= centre[part, None]
-            spread[part] = np.sqrt(np.einsum("qn,qn->q", values, values) / subjects)
-            matrix[part] = values / spread[part, None]
-        return cls(design, matrix, centre, spread)
-
-    def __len__(self) -> int:
-        return len(self.design.terms)
-
-    def take(self, terms: Array) -> Self:
-        """These terms alone."""
-        if len(terms) == len(self):
-            return self
-        at = self.design.columns(terms)
-        return type(self)(
-            self.design.take(terms), self.matrix[at], self.centre[at], self.spread[at]
-        )
-
-    def times(self, vectors: Array) -> Array:
-        """Every column's product with `vectors` (subject, k), whatever their units."""
-        size = np.abs(vectors).max(axis=0) + 1e-300
-        return self.matrix @ (vectors / size).astype(self.matrix.dtype) * size
-
-    def gram(self, at: Array, weight: Array) -> Array:
-        """The weighted Gram matrix of each row of column numbers."""
-        size = np.abs(weight).max() + 1e-300
-        scaled, blocks = (weight / size).astype(self.matrix.dtype), []
-        for part in chunks(len(at), at.shape[1] * len(weight)):
-            columns = self.matrix[at[part]]
-            blocks.append(np.einsum("twn,tvn->twv", columns * scaled, columns))
-        return np.concatenate(blocks).astype(float) * size
-
-    @cached_property
-    def by_width(self) -> list[tuple[Array, Array]]:
-        """For each number of columns: the terms that have it, and their columns (term, width)."""
-        groups = [
-            np.flatnonzero(self.design.widths == width) for width in np.unique(self.design.widths)
-        ]
-        return [(terms, self.design.columns(terms).reshape(len(terms), -1)) for terms in groups]
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,7 +126,7 @@ def _common(design: Design, least: int, reasons: dict[str, str]) -> Design:
         )
     carriers = differing[design.bounds[:-1]]
     for term in np.flatnonzero(design.widths > 1):
-        levels = np.unique(values[:, design.columns([term])], axis=0, return_counts=True)[1]
+        levels = np.unique(values[:, design.columns([int(term)])], axis=0, return_counts=True)[1]
         carriers[term] = len(values) - levels.max()
     for count in range(max(least, 1)):
         why = f"rare: it differs from its commonest value in {count} subjects, under {least}"

@@ -73,7 +73,7 @@ def digest(model: Model, *settings: Any) -> str:
 
 
 class Checkpoint:
-    """Numbered jobs with their own seeds, whose JSON results are kept in `folder` if there is one."""
+    """Numbered jobs with their own seeds, whose JSON results are kept in `folder`, if any."""
 
     def __init__(
         self, folder: str | PathLike[str] | None, identity: Callable[[], str], seed: Seed

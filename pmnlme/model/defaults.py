@@ -21,8 +21,9 @@ class Defaults:
     """On each parameter's working scale: where its priors are centred, and their unit.
 
     The unit is 1 under a transform. Otherwise it is twice the start, or twice a move that
-    the data notice if that is larger. The average subject's value is Normal(centre, 2.5 units), a standardised
-    effect is Normal(0, 1 unit), and omega is HalfNormal(1 unit).
+    the data notice if that is larger. The average subject's value is
+    Normal(centre, 2.5 units), a standardised effect is Normal(0, 1 unit), and omega is
+    HalfNormal(1 unit).
     """
 
     centre: Array

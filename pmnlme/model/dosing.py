@@ -65,5 +65,5 @@ class Doses:
         return ka / (fast - slow) * (self.remaining(slow, **route) - self.remaining(fast, **route))
 
     def measured_in(self, compartment: int) -> None:
-        """Declare the compartment that the curve describes, so that records of others are refused."""
+        """Declare the curve's compartment, so that observations of others are refused."""
         self.observed = compartment

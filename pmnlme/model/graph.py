@@ -102,7 +102,7 @@ class Graph:
     def arguments(self, rows: Rows) -> list[Array]:
         """The data inputs."""
         available = arrays(rows)
-        return [np.require(available[name], requirements="CW") for name in self.reads]
+        return [np.require(available[name], requirements=["C", "W"]) for name in self.reads]
 
 
 class Graphs:

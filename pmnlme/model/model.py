@@ -2,28 +2,25 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from numbers import Real
 from types import MappingProxyType
 from typing import Any, Self
 
 import cloudpickle
 import numpy as np
-import pandas as pd
 
 from pmnlme.data.cells import Array, listing
 from pmnlme.data.design import Design
-from pmnlme.data.limits import check_candidates, check_size
 from pmnlme.data.rows import Rows
 from pmnlme.data.table import Data
+from pmnlme.model import arguments
 from pmnlme.model.compiled import Density, Evaluator
 from pmnlme.model.description import describe
 from pmnlme.model.graph import Graphs
-from pmnlme.model.inclusion import Inclusion, check_params, for_param, variances
 from pmnlme.model.params import Param
 from pmnlme.model.priors import Priors
 from pmnlme.model.residual import Gaussian, Residual
 from pmnlme.model.starts import Pooled, check_start, find_starts
-from pmnlme.model.structure import Blocks, Effects, Structure, canonical
+from pmnlme.model.structure import Blocks, Effects, Structure
 from pmnlme.model.template import Template
 
 type Terms = Iterable[str] | Mapping[str, float | None]
@@ -85,10 +82,7 @@ class Model:
         if clash := set(residual.params) & set(self.template.params):
             raise ValueError(f"The curve and the residual both have {listing(clash)}; rename one.")
         self._set(observation=residual, params={**self.template.params, **residual.params})
-        self._set(blocks=self._read_blocks())
-        self._read_covariates()
-        self._read_candidates()
-        self._read_priors()
+        self._read_arguments()
         self._set(rows=self.rows_for(self.data))
         self._set(graphs=Graphs(self.template, residual, self.rows))
         starts = find_starts(self.template, Pooled(self.graphs, residual, self.rows), self.rows)
@@ -167,7 +161,7 @@ class Model:
         return Evaluator(graphs.curve, rows, compiled=False)
 
     def draw(self, rows: Rows, phi: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        """The curve and simulated responses (set, row), for working values (set, subject, param)."""
+        """The curve and simulated responses (set, row), at `phi` (set, subject, param)."""
         curve = self.curve(rows)(phi.T).T
         values = {
             name: param.natural(phi[:, :1, j])
@@ -202,100 +196,34 @@ class Model:
                 effects.append(Effects(index, list(design.labels[free]), design.values[:, free]))
         return offset, effects
 
+    def _read_arguments(self) -> None:
+        data, names = self.data, list(self.params)
+        blocks = arguments.read_blocks(self.covariance, self.params, data.n_subjects)
+        if not isinstance(self.covariance, str):
+            self._set(covariance=tuple(map(tuple, self.covariance)))
+        terms = arguments.by_param("covariates", self.covariates, self.template.params)
+        designs = {name: Design.build(data.covariates, list(each)) for name, each in terms.items()}
+        held = {name: arguments.read_held(each, designs[name]) for name, each in terms.items()}
+        self._set(blocks=blocks, covariates=terms, designs=designs, held=held)
+        for effects in self.effects(designs, data.n_subjects)[1]:
+            arguments.check_rank(
+                names[effects.param], effects, self.params[names[effects.param]].estimate
+            )
+        listed = arguments.by_param("candidates", self.candidates, self.template.params)
+        candidates = arguments.read_candidates(listed, data)
+        priors = arguments.read_priors(
+            self.priors, self.params, self.structure().labels, candidates
+        )
+        self._set(candidates={name: each.terms for name, each in candidates.items()})
+        self._set(
+            candidate_designs=candidates, checked_priors=priors, priors=dict(self.priors or {})
+        )
+
     def _set(self, **values: Any) -> None:
         for name, value in values.items():
             object.__setattr__(
                 self, name, MappingProxyType(value) if type(value) is dict else value
             )
-
-    def _by_param(self, what: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
-        names = self.template.params
-        if given is not None and not isinstance(given, Mapping):
-            raise ValueError(f"{what} must map a parameter to its terms: {{'V': ['Wt']}}.")
-        found = {}
-        for name, terms in (given or {}).items():
-            if name not in names:
-                raise ValueError(f"{what} names {name!r}, but the parameters are {listing(names)}.")
-            if isinstance(terms, pd.DataFrame) or not isinstance(terms, Iterable):
-                raise ValueError(
-                    f"{what}[{name!r}] must list column names. Pass tables as Data(covariates=)."
-                )
-            listed = sorted(terms) if isinstance(terms, set | frozenset) else terms
-            found[name] = [listed] if isinstance(listed, str) else listed
-        return {name: found[name] for name in names if name in found}
-
-    def _read_blocks(self) -> Blocks:
-        names, random = list(self.params), self.random_effects
-        check_size("random effects", len(random))
-        if random and self.data.n_subjects < 2:
-            raise ValueError("Random effects need at least two subjects; use Param(random=False).")
-        given = self.covariance
-        if isinstance(given, str) and given in ("diagonal", "full"):
-            given = [random] if given == "full" else []
-        elif not isinstance(given, list | tuple) or not all(
-            isinstance(block, list | tuple) for block in given
-        ):
-            raise ValueError(
-                "covariance must be 'diagonal', 'full' or a list of blocks such as "
-                f"[['CL', 'V']], not {given!r}."
-            )
-        else:
-            self._set(covariance=tuple(map(tuple, given)))
-        listed = [name for block in given for name in block]
-        if wrong := [name for name in listed if name not in random or listed.count(name) > 1]:
-            raise ValueError(
-                f"covariance lists {listing(dict.fromkeys(wrong))}, but each name must appear "
-                f"once and have a random effect: {listing(random)}."
-            )
-        blocks = [*given, *([name] for name in random if name not in listed)]
-        return canonical([names.index(name) for name in block] for block in blocks)
-
-    def _read_covariates(self) -> None:
-        terms, designs, held = {}, {}, {}
-        for name, given in self._by_param("covariates", self.covariates).items():
-            mapped = isinstance(given, Mapping)
-            terms[name] = MappingProxyType(dict(given)) if mapped else tuple(given)
-            designs[name] = Design.build(self.data.covariates, list(terms[name]))
-            held[name] = {k: v for k, v in given.items() if v is not None} if mapped else {}
-            for term, value in held[name].items():
-                if term not in designs[name].labels or not (
-                    isinstance(value, Real) and np.isfinite(value)
-                ):
-                    raise ValueError(
-                        f"Only a numeric term can be held, at a finite number: {term!r}: {value!r}."
-                    )
-        self._set(covariates=terms, designs=designs, held=held)
-        for effects in self.effects(designs, self.data.n_subjects)[1]:
-            name = list(self.params)[effects.param]
-            _check_rank(name, effects, self.params[name].estimate)
-
-    def _read_candidates(self) -> None:
-        designs: dict[str, Design] = {}
-        for name, given in self._by_param("candidates", self.candidates).items():
-            if isinstance(given, Mapping):
-                raise ValueError("Candidates cannot be held at a value; list their names.")
-            terms = pd.Index(given if isinstance(given, pd.Index) else list(given)).astype("str")
-            check_candidates(self.data.n_subjects, len(terms))
-            shared = [design for design in designs.values() if design.terms.equals(terms)]
-            if len(terms):
-                designs[name] = shared[0] if shared else Design.build(self.data.covariates, terms)
-        self._set(candidates={k: v.terms for k, v in designs.items()}, candidate_designs=designs)
-
-    def _read_priors(self) -> None:
-        if self.priors is not None and not isinstance(self.priors, Mapping):
-            raise ValueError(
-                "priors must be a mapping, such as {'omega[V]': pm.HalfNormal.dist(1)}."
-            )
-        self._set(priors=dict(self.priors or {}))
-        priors = Priors.read(self.priors or {}, self.params, self.structure().labels)
-        self._set(checked_priors=priors)
-        for what, setting in (("inclusion", priors.inclusion), ("slab", priors.slab)):
-            check_params(f"priors[{what!r}]", setting, self.candidate_designs)
-        for name, design in self.candidate_designs.items():
-            if (given := for_param(priors.inclusion, name)) is not None:
-                Inclusion.read(given, design.terms, design.terms)
-            if (given := for_param(priors.slab, name)) is not None:
-                variances("slab", given)
 
 
 @dataclass(frozen=True, eq=False)
@@ -312,32 +240,11 @@ def attached(origin: Model | Detached) -> Model:
     """The model, or an error that says how to get it back."""
     if isinstance(origin, Detached):
         raise ValueError(
-            f"This needs the curve, which a file does not hold. Use load(path, template={origin.name})."
+            "This needs the curve, which a file does not hold. Use load(path, "
+            f"template={origin.name})."
         )
     return origin
 
 
 def _rebuild(payload: bytes) -> Model:
     return Model(**cloudpickle.loads(payload))
-
-
-def _check_rank(param: str, effects: Effects, intercept: bool) -> None:
-    """Refuse always-in columns that are constant or collinear."""
-    values = effects.values.astype(float)
-    if not values.size:
-        return
-    flat = np.ptp(values, axis=0) == 0 if intercept else ~values.any(axis=0)
-    if flat.any():
-        raise ValueError(
-            f"{listing(np.array(effects.labels)[flat])} on {param} is the same for every "
-            "subject, so its effect cannot be estimated. Leave it out."
-        )
-    values -= values.mean(axis=0) * intercept
-    values /= np.linalg.norm(values, axis=0)
-    strength, directions = np.linalg.eigh(values.T @ values)
-    tied = (np.abs(directions[:, strength < 1e-11]) > 1e-4).any(axis=1)
-    if tied.any():
-        raise ValueError(
-            f"The covariates {listing(np.array(effects.labels)[tied])} on {param} are collinear. "
-            "Leave one out."
-        )

@@ -25,7 +25,7 @@ type Expression = float | str | Callable[..., Any]
 
 
 class Solve(HistoryOp):
-    """The states at each observation, given initial states, lags, bioavailabilities and arguments."""
+    """The states at each row, given initial states, lags, bioavailabilities and arguments."""
 
     __props__ = ("rates", "stiff", "tolerance")
     n_data, relative_step = 5, 1e-4

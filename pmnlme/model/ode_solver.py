@@ -83,7 +83,7 @@ def _advance(solver: Any, y: Array, args: Array, start: float, stops: Array, out
 
 @numba.njit(cache=True, error_model="numpy")
 def _events(doses: Array, begin: int, end: int, lag: Array, fraction: Array) -> Array:
-    """Boluses and changes of infusion rate, in order. A steady state brings its unfinished doses."""
+    """Boluses and changes of rate, in order. A steady state brings its unfinished doses."""
     found = [(0.0, 0.0, 0.0, 0.0, 0.0)][:0]
     for d in range(begin, end):
         state = int(doses[d, COMPARTMENT]) - 1

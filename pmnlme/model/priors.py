@@ -88,7 +88,7 @@ class Priors:
     def read(
         cls, priors: Mapping[str, Any], params: Mapping[str, Param], labels: Sequence[str]
     ) -> Self:
-        """From `Model`'s argument and the parameters' own. `labels` are what the model estimates."""
+        """From `Model`'s argument and the parameters' own. `labels` are what is estimated."""
         known = [label for label in labels if not label.startswith("corr[")]
         if wrong := [key for key in priors if key not in (*known, *_SETTINGS)]:
             raise ValueError(
@@ -106,13 +106,10 @@ class Priors:
         for label, prior in given.items():
             if label.startswith("omega[") and prior.support[0] < -1e-9 * abs(prior.inside):
                 raise ValueError(
-                    f"{label} is a standard deviation: give it a positive prior, such as HalfNormal."
+                    f"{label} is a standard deviation: give it a positive prior, "
+                    "such as HalfNormal."
                 )
-            if (
-                label in params
-                and not params[label].range[0] < prior.support[1]
-                or (label in params and not prior.support[0] < params[label].range[1])
-            ):
+            if label in params and np.ptp(np.clip(prior.support, *params[label].range)) == 0:
                 raise ValueError(
                     f"The prior on {label} lies outside its range, {params[label].range}."
                 )

@@ -126,5 +126,6 @@ def check_start(graphs: Graphs, residual: Residual, data: Data, rows: Rows, phi:
     refuse(
         ~np.isfinite(logp),
         f"the response is impossible under the {residual.name} observation model at the start "
-        "values. Check those responses, and that the curve stays in the range that the model needs.",
+        "values. Check those responses, and that the curve stays in the range that "
+        "the model needs.",
     )

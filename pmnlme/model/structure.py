@@ -130,12 +130,12 @@ class Structure:
         chol[..., effects[:, None], self.order] = np.linalg.cholesky(
             block * (1 + 1e-12 * np.eye(len(effects)))
         )
-        return np.concatenate([coef, chol[..., *self.entries]], axis=-1)
+        return np.concatenate([coef, chol[..., self.entries[0], self.entries[1]]], axis=-1)
 
     def unpack(self, theta: Array) -> tuple[Array, Array]:
         """The coefficients, and the factor of Omega with a row for every parameter."""
         chol = np.zeros((*theta.shape[:-1], len(self.names), len(self.random)))
-        chol[..., *self.entries] = theta[..., len(self.owner) :]
+        chol[..., self.entries[0], self.entries[1]] = theta[..., len(self.owner) :]
         return theta[..., : len(self.owner)], chol
 
     def project(self, mean: Array) -> Array:
@@ -158,7 +158,9 @@ class Structure:
         coef, chol = self.unpack(theta)
         omega = chol @ chol.swapaxes(-1, -2)
         sd = np.sqrt(np.diagonal(omega, axis1=-2, axis2=-1))
-        corr = omega[..., *self.pairs] / (sd[..., self.pairs[0]] * sd[..., self.pairs[1]] + 1e-300)
+        corr = omega[..., self.pairs[0], self.pairs[1]] / (
+            sd[..., self.pairs[0]] * sd[..., self.pairs[1]] + 1e-300
+        )
         return np.concatenate([coef @ self.to_user.T, sd[..., self.random], corr], axis=-1)
 
     def jacobian(self, theta: Array, steps: Array) -> Array:

@@ -1,13 +1,13 @@
 """A curve with its parameters."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 from types import MappingProxyType
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
@@ -38,7 +38,7 @@ class Template:
             if name not in names:
                 raise ValueError(f"{self.name} has no argument {name!r}; it has {listing(names)}.")
             if not isinstance(value, Param) and not (
-                isinstance(value, Real) and np.isfinite(value)
+                isinstance(value, Real) and math.isfinite(value)
             ):
                 raise ValueError(f"{name} must be a Param or a finite number, not {value!r}.")
         object.__setattr__(self, "given", {name: given[name] for name in names if name in given})

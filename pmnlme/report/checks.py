@@ -148,7 +148,7 @@ def npde(rows: Rows, simulated: Array, discrete: bool, rng: np.random.Generator)
 
 
 def npde_p_value(values: Array) -> float:
-    """The least of three tests that values are standard normal, times three: mean, variance, shape."""
+    """Bonferroni's p-value over tests of a standard normal mean, variance and shape."""
     from scipy import stats
 
     count = len(values)

@@ -60,7 +60,8 @@ def predict(
         raise ValueError(f"level must be 'population' or 'individual', not {level!r}.")
     if interval not in _INTERVALS or not 0 < probability < 1 or draws < 2:
         raise ValueError(
-            f"interval must be one of {listing(_INTERVALS)}, with a probability between 0 and 1 and at least 2 draws."
+            f"interval must be one of {listing(_INTERVALS)}, with a probability between 0 and "
+            "1 and at least 2 draws."
         )
     rng = np.random.default_rng(random_seed)
     with running(progressbar) as progress:
@@ -124,7 +125,8 @@ def _new_subjects(
         integrals.evaluate(np.arange(count), np.full(count, level))
     if len(lost := informed[~np.isfinite(integrals.loglik)]):
         raise ValueError(
-            f"The responses of subjects {listing(targets.data.subjects[lost])} are impossible under the model."
+            f"The responses of subjects {listing(targets.data.subjects[lost])} are impossible "
+            "under the model."
         )
     steps = Scales.measure(model.params, density, mean[informed].mean(axis=0)).steps()
     return informed, Individuals.at(

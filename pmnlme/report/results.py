@@ -26,7 +26,8 @@ def origin(result: Any) -> Model | Detached:
         return origin_of(result)
     if not isinstance(result, Fit | Selection):
         raise ValueError(
-            f"Expected the result of fit, select, stepwise, scan or sample, not {type(result).__name__}."
+            "Expected the result of fit, select, stepwise, scan or sample, not "
+            f"{type(result).__name__}."
         )
     return (result.best if isinstance(result, Selection) else result).origin
 

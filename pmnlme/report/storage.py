@@ -130,7 +130,8 @@ def load(
         equal_nan=True,
     ):
         raise ValueError(
-            f"This is a different template from the saved {spec['template']}: it predicts other values."
+            f"This is a different template from the saved {spec['template']}: it predicts "
+            "other values."
         )
     return result
 
@@ -142,11 +143,9 @@ def _result(tree: Any, source: Model | Detached) -> Any:
         remember(idata, source)
         return idata
     fields = fit_fields(tree if kind == "fit" else tree["best"])
-    fit = Fit(source, **fields | {"convergence": Convergence(**fields["convergence"])})
+    fit = Fit(source, convergence=Convergence(**fields.pop("convergence")), **fields)
     if kind == "fit":
         return fit
     fields = selection_fields(tree)
-    return Selection(
-        best=fit,
-        **fields | {"path": {name: PathRecord(**each) for name, each in fields["path"].items()}},
-    )
+    path = {name: PathRecord(**each) for name, each in fields.pop("path").items()}
+    return Selection(best=fit, path=path, **fields)

@@ -193,7 +193,8 @@ def rebuild(
     ):
         if saved != given:
             raise ValueError(
-                f"This is a different template from the saved {spec['template']}: its {what} were {saved}, not {given}."
+                f"This is a different template from the saved {spec['template']}: its {what} "
+                f"were {saved}, not {given}."
             )
     params = {
         name: replace(each, random=spec["params"][name]["random"])

@@ -48,7 +48,8 @@ def population_draws(idata: Any) -> dict[str, np.ndarray]:
     """The draws (chain, draw) of each row of `summary`."""
     if not is_posterior(idata):
         raise ValueError(
-            f"Expected the result of fit, select, stepwise, scan or sample, not {type(idata).__name__}."
+            "Expected the result of fit, select, stepwise, scan or sample, not "
+            f"{type(idata).__name__}."
         )
     posterior, found = idata["posterior"], {}
     if "quantities" in idata.attrs:

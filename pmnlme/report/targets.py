@@ -93,7 +93,8 @@ class Targets:
         familiar = labels.isin(old.subjects).all()
         if lacking and not familiar:
             raise ValueError(
-                f"New subjects {listing(labels[~labels.isin(old.subjects)].unique())} need the columns {listing(lacking)}."
+                f"New subjects {listing(labels[~labels.isin(old.subjects)].unique())} need the "
+                f"columns {listing(lacking)}."
             )
         borrowed = (
             pd.DataFrame({name: old.covariates.by_subject(name) for name in lacking})
@@ -157,7 +158,8 @@ def at_times(rows: Rows, labels: pd.Index, subject: Array, time: Array) -> Rows:
         restarts := same & (np.diff(rows.period) > 0) & (origin[rows.period[1:]] < rows.time[:-1])
     ).any():
         raise ValueError(
-            f"Time starts again within subjects {listing(labels[np.unique(rows.subject[1:][restarts])])}, "
+            "Time starts again within subjects "
+            f"{listing(labels[np.unique(rows.subject[1:][restarts])])}, "
             "so a time alone is ambiguous. Pass event records."
         )
     pairs = np.dtype([("subject", np.int64), ("time", float)])

@@ -1,5 +1,6 @@
 """The numbers of a visual predictive check."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,7 @@ def strata(data: Data, by: str | None) -> tuple[list[str], Array]:
     levels, numbers = sort_labels(labels), pd.to_numeric(labels, errors="coerce")
     if len(levels) > 8 and numbers.notna().all():
         codes, edges = pd.qcut(numbers, 3, labels=False, retbins=True, duplicates="drop")
-        return [
-            f"{by} {low:.3g} to {high:.3g}" for low, high in zip(edges, edges[1:], strict=False)
-        ], codes.to_numpy()
+        return [f"{by} {low:.3g} to {high:.3g}" for low, high in pairwise(edges)], codes.to_numpy()
     if len(levels) > 12:
         raise ValueError(
             f"{by!r} has {len(levels)} levels, too many to draw apart. Group them first."

@@ -13,7 +13,7 @@ _HOPELESS = 1.0  # the log-likelihood for each observation by which a start may 
 
 
 def explore(model: Model, rng: np.random.Generator) -> Array:
-    """The starts for SAEM: the user's unless it is hopeless, and the self-starter's or those found here."""
+    """Where SAEM starts: the user's values unless hopeless, and the self-starter's or our own."""
     if model.template.starter is not None and len(model.starts) == 1:
         return model.starts
     pooled, starts = Pooled(model.graphs, model.observation, model.rows), model.starts

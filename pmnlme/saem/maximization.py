@@ -18,7 +18,7 @@ class Prior(Protocol):
     effects: Array  # the candidates' part of the mean: (run, subject, effect)
 
     def update(self, residual: Array, precision: Array) -> bool:
-        """Refit `effects`, given what the current mean leaves over; say whether they are settled."""
+        """Refit `effects`, given what the mean leaves over; say whether they are settled."""
 
 
 class LinearUpdate:
@@ -55,7 +55,7 @@ class LinearUpdate:
 
 
 class NewtonUpdate:
-    """Stochastic Newton steps on the complete-data likelihood, for parameters with no random effect.
+    """Newton steps on the complete-data likelihood, for parameters with no random effect.
 
     These have no sufficient statistic. With gains that decrease as in the stochastic
     approximation, this is a Robbins-Monro scheme whose fixed point zeroes the marginal score.

@@ -56,9 +56,7 @@ def covariate_moves(
     return moves
 
 
-def random_effect_moves(
-    board: Board, parent: Scored, *, params: Sequence[int], add: bool = True, drop: bool = True
-) -> list[Choice]:
+def random_effect_moves(board: Board, parent: Scored, *, params: Sequence[int]) -> list[Choice]:
     """Add, drop or swap one random effect, join two blocks, or free one effect from its block."""
     support, blocks = parent.choice
     present = [j for j in params if any(j in block for block in blocks)]
@@ -67,18 +65,12 @@ def random_effect_moves(
     def without(param: int) -> list[Sequence[int]]:
         return [[j for j in block if j != param] for block in blocks]
 
-    options: list[Sequence[Sequence[int]]] = []
-    if add:
-        options += [[*blocks, [j]] for j in absent]
-        options += [
-            _joined(blocks, block, [j]) for j in absent for block in blocks if block[0] in params
-        ]
-        searched = [block for block in blocks if set(block) <= set(params)]
-        options += [_joined(blocks, *two) for two in combinations(searched, 2)]
-    if drop:
-        options += [without(j) for j in present] + [[*without(j), [j]] for j in present]
-    if add and drop:
-        options += [[*without(j), [k]] for j in present for k in absent]
+    searched = [block for block in blocks if set(block) <= set(params)]
+    options: list[Sequence[Sequence[int]]] = [[*blocks, [j]] for j in absent]
+    options += [_joined(blocks, block, [j]) for j in absent for block in searched]
+    options += [_joined(blocks, *two) for two in combinations(searched, 2)]
+    options += [without(j) for j in present] + [[*without(j), [j]] for j in present]
+    options += [[*without(j), [k]] for j in present for k in absent]
     return [Choice(support, canonical(option)) for option in options]
 
 

@@ -77,7 +77,8 @@ class Selection(Shown):
         lines = [
             f"Selected: {describe_support(self.selected)}",
             f"Random effects: {', '.join(self.best.origin.random_effects) or 'none'}",
-            f"{name} {self.criterion:.2f}, the best of {len(self.table)} models; {len(self.set_aside)} candidates set aside",
+            f"{name} {self.criterion:.2f}, the best of {len(self.table)} models; "
+            f"{len(self.set_aside)} candidates set aside",
             self.best.convergence.reason,
         ]
         for what, table in (("refits", self.table), ("groups", self.groups)):

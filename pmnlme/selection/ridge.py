@@ -4,7 +4,7 @@ import numpy as np
 
 from pmnlme.data.cells import Array, chunks
 from pmnlme.likelihood.criteria import multiplicity
-from pmnlme.model.candidates import Pool
+from pmnlme.model.pool import Pool
 
 
 class SampleSpace:
@@ -62,7 +62,8 @@ class SampleSpace:
         left = subjects - (self.pool.times(basis) ** 2).sum(axis=1)
         scores = [subjects * np.log(residual @ residual + 1e-300)]
         while (
-            len(chosen) < min(most, np.argmin(scores) + beyond) and (left > 1e-4 * subjects).any()
+            len(chosen) < min(most, int(np.argmin(scores)) + beyond)
+            and (left > 1e-4 * subjects).any()
         ):
             gain = self.pool.times(residual[:, None])[:, 0] ** 2 / left
             chosen.append(int(np.argmax(np.where(left > 1e-4 * subjects, gain, -1))))

@@ -14,11 +14,12 @@ import pandas as pd
 from pmnlme.data.cells import Array, listing, sort_labels, to_labels
 from pmnlme.data.design import Design
 from pmnlme.likelihood.maximum import ROUGH, Maximum, maximize
-from pmnlme.model.candidates import Candidates, Pool, describe_support
+from pmnlme.model.candidates import Candidates, describe_support
 from pmnlme.model.checkpoint import Checkpoint, digest
 from pmnlme.model.inclusion import Inclusion
 from pmnlme.model.jobs import describe
 from pmnlme.model.model import Model
+from pmnlme.model.pool import Pool
 from pmnlme.model.running import Progress, Seed, running
 from pmnlme.selection.board import Board
 from pmnlme.selection.conclusion import conclude
@@ -134,7 +135,8 @@ def _members(candidates: Candidates, by: Any) -> dict[str, dict[int, Array]]:
     for param, groups in labels.items():
         if groups.isna().any():
             raise ValueError(
-                f"by gives no group for {listing(candidates.pools[param].design.terms[groups.isna().to_numpy()])}."
+                "by gives no group for "
+                f"{listing(candidates.pools[param].design.terms[groups.isna().to_numpy()])}."
             )
     positions = {param: groups.groupby(groups).indices for param, groups in labels.items()}
     names = sort_labels(

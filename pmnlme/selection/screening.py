@@ -52,7 +52,7 @@ class Screen:
             if pair is not None:
                 positions, whiten, values = self._dropped[pair]
                 freed = explained[:, positions] @ whiten.T
-                lost, moved = values @ values, score + freed @ values
+                lost, moved = float(values @ values), score + freed @ values
             gain = np.empty(len(pool))
             for terms, at, left, floor in groups:
                 information = left + np.einsum("twk,tvk->twv", freed[at], freed[at])

@@ -84,8 +84,8 @@ def stepwise(
         if params:
             kinds["random effects"] = partial(random_effect_moves, params=params)
         if candidates.pools:
-            allowed = {"add": direction != "backward", "drop": direction != "forward"}
-            kinds["covariates"] = partial(covariate_moves, **allowed)
+            add, drop = direction != "backward", direction != "forward"
+            kinds["covariates"] = partial(covariate_moves, add=add, drop=drop)
         if structures:
             _exhaust(board, structures)
         else:
@@ -129,7 +129,8 @@ def _structures(candidates: Candidates, params: Sequence[int]) -> list[Blocks]:
     found = [canonical([*kept, *blocks]) for blocks in islice(every_structure(params), room + 1)]
     if len(found) > room:
         raise ValueError(
-            f"An exhaustive search of {candidates.count} candidate effects and {len(params)} random "
+            f"An exhaustive search of {candidates.count} candidate effects "
+            f"and {len(params)} random "
             f"effects is past the limit of {MOST_EXHAUSTIVE:,} models. Use direction='both'."
         )
     return found

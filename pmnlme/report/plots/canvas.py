@@ -108,7 +108,7 @@ class Panel:
         breaks: Array | None = None,
         **style: Any,
     ) -> None:
-        """One line, which lifts wherever `breaks` changes, so that thousands cost as little as one."""
+        """One line, which lifts wherever `breaks` changes, so that thousands cost little."""
         x, y = np.asarray(x, dtype=float), np.asarray(y, dtype=float)
         if breaks is not None:
             at = np.flatnonzero(np.diff(breaks)) + 1

@@ -1,4 +1,4 @@
-"""Whether the model describes the data, and whether the fit settled."""
+"""Whether the model describes the data."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,13 +15,9 @@ from pmnlme.data.table import Data
 from pmnlme.data.terms import Term
 from pmnlme.report.checks import checks, npde_p_value
 from pmnlme.report.plots.canvas import BLUE, GREY, INK, ORANGE, RED, Canvas, Panel
-from pmnlme.report.results import is_posterior, origin
-from pmnlme.report.tables import population_draws
-from pmnlme.report.vpc import STATISTICS, vpc
-from pmnlme.selection.result import Selection
+from pmnlme.report.results import origin
 
 _MOST_PAIRS = 6  # panels of random effects against covariates, unless the user names them
-_MOST_TRACES = 16
 
 
 def plot_diagnostics(
@@ -175,124 +171,3 @@ def _against(panel: Panel, column: pd.Series, eta: Array) -> None:
         panel.points(column, eta, BLUE)
         _trend(panel, column.to_numpy(), eta)
     panel.rule("y", 0)
-
-
-def plot_vpc(
-    result: Any,
-    *,
-    prediction_corrected: bool = False,
-    stratify: str | None = None,
-    bins: int | Sequence[float] | None = None,
-    since_dose: bool = False,
-    log: bool = False,
-    backend: str | None = None,
-    figure_kwargs: Mapping[str, Any] | None = None,
-) -> PlotCollection:
-    """A visual predictive check: the data's 5th, 50th and 95th percentiles against the model's.
-
-    Bands hold 95% of the simulations, and a percentile outside its band is marked red. With
-    censoring, a second row does the same for the share that is censored.
-
-    Parameters
-    ----------
-    result
-        A `Fit`, a `Selection` or a posterior.
-    prediction_corrected
-        Take out the differences that doses and covariates make within a bin.
-    stratify
-        A column to split the subjects by: its levels, or its thirds.
-    bins
-        A number of equally full bins, or their edges.
-    since_dose
-        Use the time since the latest dose.
-    log, backend, figure_kwargs
-        As for `plot_data`.
-    """
-    found, data = vpc(result, prediction_corrected, stratify, bins, since_dose), origin(result).data
-    names, shares = list(dict.fromkeys(found["stratum"].to_numpy())), bool(data.rows.censored.any())
-    size = (6.5, 3.6) if len(names) == 1 else (4, 3)
-    canvas = Canvas(
-        found,
-        names + [""] * len(names) * shares,
-        len(names) if shares else 3,
-        size,
-        backend,
-        figure_kwargs,
-    )
-    across = "time since dose" if since_dose else str(data.names["time"])
-    for at, panel in enumerate(canvas.panels):
-        name, upper = names[at % len(names)], at < len(names)
-        own = found.isel(
-            bin=found["stratum"].to_numpy() == name, obs=found["row_stratum"].to_numpy() == name
-        )
-        if upper and not prediction_corrected:
-            panel.points(own["row_x"], own["row_y"], GREY, 8)
-        for statistic in STATISTICS[:3] if upper else STATISTICS[3:]:
-            one = own.sel(statistic=statistic)
-            panel.band(
-                one["x"], one["lower"], one["upper"], ORANGE if statistic == "50%" else BLUE, 0.3
-            )
-            panel.line(one["x"], one["observed"], INK, 1.8 if statistic == "50%" else 1)
-            panel.points(
-                one["x"][one["outside"]], one["observed"][one["outside"]], RED, 40, alpha=1
-            )
-        response = f"{data.names['response']}{', prediction-corrected' * prediction_corrected}"
-        panel.label(across, response if upper else "share censored")
-        if log and upper:
-            panel.log_y()
-    canvas.legend(
-        {
-            "observed": INK,
-            "simulated median": ORANGE,
-            "simulated 5%, 95%": BLUE,
-            "outside its band": RED,
-        }
-    )
-    return canvas.collection
-
-
-def plot_convergence(
-    result: Any,
-    *,
-    quantities: Sequence[str] | None = None,
-    backend: str | None = None,
-    figure_kwargs: Mapping[str, Any] | None = None,
-) -> PlotCollection:
-    """The SAEM iterates, with the end of burn-in and the final estimate; or a posterior's chains.
-
-    Parameters
-    ----------
-    result
-        A `Fit`, a `Selection` (its best fit) or a posterior.
-    quantities
-        Rows of `summary`; by default up to sixteen, effects last.
-    backend, figure_kwargs
-        As in arviz-plots.
-    """
-    fit = None
-    if is_posterior(result):
-        traces = population_draws(result)
-    else:
-        origin(result)
-        fit = result.best if isinstance(result, Selection) else result
-        traces = {name: column.to_numpy()[None] for name, column in fit.iterates.items()}
-    names = list(
-        quantities or sorted(traces, key=lambda name: name.startswith("beta["))[:_MOST_TRACES]
-    )
-    if wrong := [name for name in names if name not in traces]:
-        raise ValueError(f"There is no quantity {wrong[0]!r}; there are {list(traces)}.")
-    values = np.array([traces[name] for name in names])
-    steps = np.arange(1, values.shape[2] + 1)
-    dataset = xr.Dataset(
-        {"value": (("quantity", "chain", "iteration"), values)},
-        {"quantity": names, "iteration": steps},
-    )
-    canvas = Canvas(dataset, names, 4, (2.6, 1.9), backend, figure_kwargs)
-    for name, chains, panel in zip(names, values, canvas.panels, strict=True):
-        for at, chain in enumerate(chains):
-            panel.line(steps, chain, f"C{at % 8}", 1.2 if fit else 0.4)
-        if fit is not None:
-            panel.rule("x", fit.convergence.burn_in)
-            panel.rule("y", fit.estimates.loc[name, "estimate"], ORANGE)
-    canvas.label("iteration" if fit else "draw", "")
-    return canvas.collection

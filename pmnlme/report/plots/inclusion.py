@@ -98,7 +98,7 @@ def plot_inclusion(
 
 
 def _genome(positions: Any, names: pd.Index) -> tuple[np.ndarray, np.ndarray, pd.Series]:
-    """Each candidate's place with the chromosomes end to end, its chromosome's number, and their middles."""
+    """With the chromosomes end to end: each candidate's place and chromosome, and their middles."""
     places = positions.markers if isinstance(positions, Genotypes) else positions
     places = places.to_frame("position") if isinstance(places, pd.Series) else places
     places = places.set_index("marker") if "marker" in places else places

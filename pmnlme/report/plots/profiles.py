@@ -90,7 +90,8 @@ def plot_fit(
         shown = data.subjects.get_indexer(pd.Index(labels))
         if (shown < 0).any() or not len(shown):
             raise ValueError(
-                f"There are no subjects {listing(labels[shown < 0])}; there are {listing(data.subjects)}."
+                f"There are no subjects {listing(labels[shown < 0])}; there are "
+                f"{listing(data.subjects)}."
             )
     found = curves(result, shown)
     found = found.isel(point=np.isin(found["subject"], shown))

@@ -37,7 +37,8 @@ def plot_selection(
     """
     if not isinstance(selection, Selection):
         raise ValueError(
-            f"plot_selection takes the result of select, stepwise or scan, not {type(selection).__name__}."
+            "plot_selection takes the result of select, stepwise or scan, not "
+            f"{type(selection).__name__}."
         )
     table, name = selection.table, selection.criterion_name
     dataset = frame_to_dataset(table[["step", "source", "covariates", name]])
@@ -90,9 +91,9 @@ def _path(panel: Panel, record: PathRecord) -> None:
         panel.line(x, side * record.threshold, RED, 1.2, linestyle="C1")
     # Labels are staggered along the lines, as effects are often close in size.
     labelled = shown[record.chosen[shown]][:12]
-    for rank, column in enumerate(labelled[np.argsort(beta[0, labelled])]):
-        at = min(len(x) - 1, rank % 3 * len(x) // 4)
-        panel.note(x[at], beta[at, column], record.columns[column])
+    for rank, column in enumerate(labelled[np.argsort(beta[0, labelled])].tolist()):
+        place = rank % 3 * len(x) // 4
+        panel.note(x[place], beta[place, column], record.columns[column])
     panel.label("log10 spike variance", "effect per sd of the candidate")
 
 
