@@ -198,3 +198,53 @@ def test_bundled_data_carry_their_credit():
     assert "Grasela" in nl.load_data("phenobarbital").attrs["credit"]
     with pytest.raises(ValueError, match="'soybean'"):
         nl.load_data("wheat")
+
+
+def test_row_numbers_are_not_mistaken_for_labels():
+    ages = pd.DataFrame({"patient": range(1, 101), "age": np.arange(1, 101) * 10})
+    with pytest.raises(ValueError, match="'patient' looks like"):
+        theophylline(tables=ages)
+    assert (
+        theophylline(tables=ages.rename(columns={"patient": "subject"})).data.covariates.by_subject(
+            "age"
+        )["1"]
+        == 10
+    )
+
+
+@pytest.mark.parametrize("backend", ["numpy_nullable", "pyarrow"])
+def test_other_column_types_and_names(backend, tmp_path):
+    table = theophylline_table().assign(
+        sex=lambda x: np.where(x["Subject"] % 2, "F", "M"), old=lambda x: x["Subject"] > 8
+    )
+    terms = ["sex", "C(old, reference=True)"]
+    other = (
+        table.assign(Subject=table["Subject"] + 10**17)
+        .convert_dtypes(dtype_backend=backend)
+        .rename(columns={"Wt": 5})
+    )
+    model = theophylline(other, covariates={"V": [5, *terms]})
+    same_fit(model, theophylline(table, covariates={"V": ["Wt", *terms]}))
+    nl.save(fit(model), tmp_path / "saved.nc")
+    assert (
+        len(nl.predict(nl.load(tmp_path / "saved.nc", model.template), other, interval=None)) == 120
+    )
+
+
+def test_levels_are_tidied_and_checked():
+    table = theophylline_table()
+    sex = table["Subject"].map(lambda label: ("F", "M", "M ")[label % 3])
+    assert (
+        len(
+            theophylline(table.assign(sex=sex.astype("category")), covariates={"V": ["sex"]})
+            .designs["V"]
+            .labels
+        )
+        == 1
+    )
+    with pytest.raises(ValueError, match="'sex' is missing"):
+        theophylline(
+            table.assign(sex=sex.replace("F", ".").astype("category")), covariates={"V": ["sex"]}
+        )
+    with pytest.raises(ValueError, match="levels are 'M', 'F'"):
+        theophylline(table.assign(sex=sex), covariates={"V": ["I(Wt * (sex != 'm'))"]})

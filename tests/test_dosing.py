@@ -311,3 +311,16 @@ def test_michaelis_menten(reference_data):
         **{name: nl.Param(value, "log", estimate=False) for name, value in peer.items()}
     )
     assert result.loglik > fit(model.replace(template=held)).loglik
+
+
+def test_real_records_are_not_taken_for_comments(tmp_path):
+    table = nl.load_data("phenobarbital")
+    assert nl.Data.from_nonmem(table.assign(C="Control")).n_obs == 155
+    path = tmp_path / "records.csv"
+    path.write_text(
+        "# ID and TIME as "
+        "agreed\nC;ID;TIME;AMT;DV\n;S1;0;100;.\n;S1;1;.;5\nC;S1;2;.;9\n;2.00;0;50;.\n;2.0000E+00;1;.;3\n"
+    )
+    data = nl.Data.from_nonmem(path)
+    assert list(data.subjects) == ["2", "S1"] and len(data.rows.schedule.doses) == 2
+    assert data.left_out == {"rows": 1, "subjects": 0}

@@ -325,3 +325,16 @@ def test_long_work_shows_a_bar(monkeypatch, capsys):
     assert capsys.readouterr().err == ""
     nl.fit(theophylline())
     assert "━" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e12])
+def test_starts_of_zero_in_extreme_units(unit):
+    table, x = linear(0)
+    result = fit(
+        linear_model(
+            table.assign(y=table["y"] * unit), x, line.replace(a=nl.Param(0), b=nl.Param(0))
+        )
+    )
+    assert result.loglik + len(table) * np.log(unit) == pytest.approx(
+        fit(linear_model(table, x)).loglik, abs=0.02
+    )

@@ -7,6 +7,7 @@ import pytest
 from scipy import special
 
 import pmnlme as nl
+from benchmarks import reference
 from benchmarks.designs import as_data, line, logistic_design, long_table
 from model_templates import one_compartment_oral
 from pmnlme.model.compiled import compile_graph
@@ -45,7 +46,7 @@ def test_transforms_agree_and_invert(param):
         (lambda: theophylline(residual="constant"), "'additive', 'proportional'"),
         (lambda: theophylline(covariance=[["V", "CL"], ["CL", "ka"]]), "'CL'.*once"),
         (lambda: theophylline(covariance=["V", "CL"]), "list of blocks"),
-        (lambda: theophylline(template=line), "hold doses"),
+        (lambda: reference.phenobarbital().replace(template=line), "hold doses"),
         (lambda: linear_model(*linear(0), one_compartment_oral), "needs doses"),
         (lambda: linear_model(*linear(0), line.replace(a=nl.Param())), "no start for 'a'"),
     ],

@@ -285,3 +285,31 @@ def test_dosing_and_odes_sample():
             abs(table.loc[row, "estimate"] - maximum.loc[row, "estimate"])
             < 1.5 * maximum.loc[row, "se"]
         )
+
+
+def test_a_common_parameter_and_a_far_off_origin():
+    """`beta` has no random effect, and the logit of `y` is about 200 in year zero."""
+    rng, times = np.random.default_rng(0), np.arange(6.0)
+    x = pd.DataFrame(
+        {
+            "x": rng.standard_normal(30),
+            "z": rng.standard_normal(30),
+            "year": rng.integers(2000, 2020, 30),
+        }
+    )
+    share = special.expit(-0.1 * (x["year"] - 2010) + rng.normal(0, 0.2, 30)).to_numpy()
+    y = 10 * share[:, None] + np.outer(1 + 0.3 * x["x"], times) + rng.normal(0, 0.3, (30, 6))
+    curve = nl.template(y=nl.Param(0.5, "logit"), beta=nl.Param(1, random=False))(
+        lambda time, y, beta: 10 * y + beta * time
+    )
+    model = nl.Model(
+        curve, as_data(long_table(times, y), x), candidates={"y": ["year", "z"], "beta": ["x", "z"]}
+    )
+    idata, selection = nl.sample(model, **BRIEF), nl.select(model, **QUIET)
+    found, maximum = (nl.summary(each).loc["beta[beta, x]"] for each in (idata, selection))
+    assert found["estimate"] == pytest.approx(maximum["estimate"], abs=0.5 * maximum["se"])
+    assert found["se"] == pytest.approx(maximum["se"], rel=0.35)
+    assert list(nl.inclusion_probabilities(idata) > 0.9) == [True, False, True, False]
+    np.testing.assert_allclose(
+        *(nl.predict(each, interval=None)["estimate"] for each in (idata, selection)), atol=0.15
+    )

@@ -188,3 +188,42 @@ def test_a_wrong_model_is_flagged_by_npde_and_the_vpc():
     wrong = fit(oral_model(oral_table(11, n=200)).replace(template=one_compartment_iv))
     assert nl.plot_diagnostics(wrong, backend="none").data.attrs["npde_p_value"] < 1e-4
     assert nl.plot_vpc(wrong, backend="none").data["outside"][:, :3].mean() > 0.5
+
+
+def test_tables_in_other_forms_predict_the_same():
+    result = fit(theophylline(covariates={"V": ["Wt"]}))
+    new = pd.DataFrame({"Subject": [1, 2], "Time": 1.0, "Dose": 40, "Wt": [60, 90]})
+    expected = nl.predict(result, new, level="individual", interval=None)["estimate"]
+    for other in (
+        new.astype({"Wt": "category"}),
+        new.rename(columns=str.upper),
+        new.set_index("Subject"),
+        new,
+    ):
+        np.testing.assert_allclose(
+            nl.predict(result, other, level="individual", interval=None)["estimate"], expected
+        )
+
+
+def test_event_records_predict_their_own_rows_troughs_and_bare_regimens():
+    table = nl.load_data("phenobarbital")
+    troughs = table.query("EVID == 1 and TIME == 12").assign(EVID=0, MDV=0, AMT=0, DV=20.0)
+    table = pd.concat([troughs, table], ignore_index=True).sort_values(
+        ["ID", "TIME"], kind="stable"
+    )
+    result = fit(reference.phenobarbital().replace(data=nl.Data.from_nonmem(table)))
+    expected = nl.predict(result, interval=None)
+    for new in (table, table.query("EVID == 0")[["ID", "TIME"]]):
+        pd.testing.assert_frame_equal(nl.predict(result, new, interval=None), expected)
+    regimens = pd.DataFrame({"ID": ["a", "b"], "TIME": 0, "AMT": [10, 20], "ADDL": 3, "II": 12})
+    low, high = nl.predict(result, regimens, times=[40], interval=None)["estimate"]
+    assert high == pytest.approx(2 * low) and low > 25
+
+
+def test_a_new_design_is_censored_at_the_fitted_limit():
+    result = fit(reference.theophylline(limit=2))
+    for dropped in (["conc"], ["conc", "low"]):
+        drawn = nl.simulate(
+            result, result.model.data.table.drop(columns=dropped), replicates=5, random_seed=0
+        )
+        assert drawn["conc"].min() == 2 and drawn["low"].any()

@@ -266,3 +266,32 @@ def test_amikacin_like_study():
     selection = nl.stepwise(amikacin_like.search_model(data), **QUIET)
     assert selection.criterion <= fit(amikacin_like.true_model(data)).criteria["bic_hybrid"] + 0.5
     assert "log(CRCL/80)" in selection.selected["CL"]
+
+
+def test_candidates_keep_their_origin_on_a_held_typical_value():
+    table, x = linear(0, n=40, q=8, effects=(0,))
+    x = x.assign(treated=x.index % 2, control=1 - x.index % 2, weight=70 + 3 * x["x1"])
+    held = line.replace(a=nl.Param(3, estimate=False))
+    for name, effect in (("treated", 4), ("weight", 0.1)):
+        shifted = table.assign(y=table["y"] + effect * x[name][table["id"]].to_numpy())
+        for verb in (nl.select, nl.stepwise):
+            assert name in verb(on_intercept(shifted, x, template=held), **QUIET).selected["a"]
+
+
+def test_few_subjects_still_take_candidates():
+    table, x = linear(0, n=12, q=1, effects=(30,))
+    model = linear_model(
+        table, x.assign(g=x.index % 6), covariates={"a": ["C(g)"]}, candidates={"a": ["x0"]}
+    )
+    assert nl.stepwise(model, random_effects=False, **QUIET).selected == {"a": ["x0"]}
+
+
+def test_ebic_ranks_only_selections_with_the_same_base():
+    model = on_intercept(*linear(0, n=60, q=12, effects=(2,)))
+    plain, padded = (
+        nl.select(each, **QUIET)
+        for each in (model, model.replace(covariates={"b": [f"x{at}" for at in range(12)]}))
+    )
+    assert nl.compare({"a": plain, "b": plain.best}).attrs["criterion"] == "ebic"
+    table = nl.compare({"padded": padded, "plain": plain})
+    assert table.index[0] == "plain" and "ebic" in table

@@ -10,27 +10,28 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.replace import clone_replace
 
+from pmnlme.bayes.anchor import Anchor
 from pmnlme.bayes.collapsed import Regressors
 from pmnlme.bayes.correlation import correlation_factor
 from pmnlme.bayes.names import variable_name
 from pmnlme.bayes.observed import observe
 from pmnlme.bayes.step import Coefficient, Plan
 from pmnlme.bayes.subjects import Conditioned, subject_values
-from pmnlme.data.cells import Array
-from pmnlme.likelihood.maximum import ROUGH, maximize
+from pmnlme.data.cells import Array, listing
 from pmnlme.model.candidates import Candidates
 from pmnlme.model.defaults import Defaults
 from pmnlme.model.inclusion import for_param, variances
 from pmnlme.model.model import Model
 from pmnlme.model.running import Progress
 
+_DIMENSIONS = {"subject", "obs", "param", "effect", "pair", "every_param", "chain", "draw"}
+
 
 class Builder:
     """Builds `pymc`, and keeps what sampling needs to start it and to read its draws.
 
-    A quick fit with no candidates sets the slab and the samplers' coordinates. It has a fixed
-    seed, so that one `Model` always gives the same PyMC model. A `reusable` one keeps every number
-    that comes from the data out of its graph, so other data reuse its compiled code.
+    A `reusable` model keeps every number that comes from the data out of its graph, so that
+    other data reuse its compiled code.
     """
 
     def __init__(
@@ -43,11 +44,15 @@ class Builder:
         self._reusable &= bool(self.candidates.pools)
         self._inclusion = self.candidates.inclusion()
         self.defaults, self._priors = Defaults.of(model), model.checked_priors.given
-        self.base = maximize(model, self.structure, np.random.default_rng(0), progress, ROUGH)[0]
-        count = len(self.structure.owner)
+        if clash := set(model.params) & _DIMENSIONS:
+            raise ValueError(f"PyMC needs {listing(clash)} as a dimension. Rename that parameter.")
+        self.anchor = Anchor.fit(self.candidates, progress)
+        self.base = self.anchor.maximum
+        at = [self.base.structure.coef_labels.index(label) for label in self.structure.coef_labels]
         limit = np.diag(self.base.surface.scales.width[self.structure.owner] ** -2)
-        strength, axes = np.linalg.eigh(limit - self.base.point.hessian[:count, :count])
-        self.covariance = axes / np.abs(strength) @ axes.T  # of the coefficients, roughly
+        strength, axes = np.linalg.eigh(limit - self.base.point.hessian[np.ix_(at, at)])
+        # The standardised coefficients of `structure`, and roughly their covariance.
+        self.coef, self.covariance = self.base.theta[at], axes / np.abs(strength) @ axes.T
         self.plans: dict[int, Plan] = {}
         structure, names = self.structure, self.structure.names
         self._conditioned = Conditioned.from_fit(
@@ -125,7 +130,11 @@ class Builder:
                 part, at_zero = self._candidates(j, centred, moving, design[:, moving].T)
                 parts.append(part)
             if centred:
-                pm.Deterministic(name, param.symbolic(user[typical[0]] + at_zero))
+                working = user[typical[0]] + at_zero
+                if len(parts) > 1 and param.transform != "identity":
+                    # Far from the data, the natural value can round to the end of its range.
+                    working = pm.Deterministic(self.name(f"mu_{name}_at_zero"), working)
+                pm.Deterministic(name, param.symbolic(working))
             means.append(sum(parts[1:], parts[0]))
         return means
 
@@ -165,11 +174,9 @@ class Builder:
         names = {key: self.name(f"{key}_{param}") for key in ("included", "slab", "candidates")}
         names |= {key: self.name(key) for key in ("expected", "chol", "phi")}
         given = for_param(self.model.checked_priors.slab, param)
-        slab = float(
-            self.base.between_variance[j] if given is None else variances("slab", given)[0]
-        )
+        slab = float(self.anchor.slab[j] if given is None else variances("slab", given)[0])
         if not centred:
-            pool = replace(pool, matrix=pool.matrix + (pool.centre / pool.spread)[:, None])
+            pool = pool.uncentred()
         terms, columns = f"candidate_{param}", f"column_{param}"
         self.pymc.add_coords({terms: pool.design.terms, columns: pool.design.labels})
 

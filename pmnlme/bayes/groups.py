@@ -153,5 +153,8 @@ def _check(idata: xr.DataTree) -> None:
             "The chains disagree on which candidates are in; see inclusion_groups, "
             "and try more draws."
         )
+    stats = idata["sample_stats"]
+    if "support_accepted" in stats and stats["support_accepted"].mean("draw").min() < 0.05:
+        problems.append("The candidates' effects barely moved, so do not trust them.")
     if problems:
         warnings.warn(" ".join(problems), stacklevel=4)

@@ -54,7 +54,9 @@ def population_of(idata: "DataTree", model: Model) -> Population:
 
     typical = np.zeros((count, len(model.params)))
     for j, (name, param) in enumerate(model.params.items()):
-        if param.estimate:
+        if variable_name(f"mu_{name}_at_zero", model.params) in idata["posterior"]:
+            typical[:, j] = draws(f"mu_{name}_at_zero")
+        elif param.estimate:
             typical[:, j] = param.working(flat(idata, name))
     chol = np.zeros((count, len(model.params), len(random)))
     if len(random):

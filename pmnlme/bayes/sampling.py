@@ -87,9 +87,14 @@ def _steps(builder: Builder, starts: Any, options: dict[str, Any]) -> Any:
 def _start(builder: Builder, rng: np.random.Generator, scatter: float) -> dict[str, Array]:
     """The quick fit, moved by `scatter` standard errors, with a random candidate or two in."""
     structure, priors = builder.structure, builder.model.checked_priors.given
-    coef = structure.unpack(builder.base.theta)[0]
-    coef = rng.multivariate_normal(coef, scatter**2 * builder.covariance, check_valid="ignore")
-    values = np.linalg.solve(builder.to_user, structure.to_user @ coef)
+    coef = rng.multivariate_normal(
+        builder.coef, scatter**2 * builder.covariance, check_valid="ignore"
+    )
+    user, fitted = structure.to_user @ coef, builder.anchor.effects()
+    for at, label in enumerate(structure.coef_labels[: structure.n_typical]):
+        if label in priors:  # it is sampled at zero candidates, not at their means
+            user[at] += fitted[label] - structure.to_user[at] @ builder.coef
+    values = np.linalg.solve(builder.to_user, user)
     start: dict[str, Any] = {}
 
     def within(label: str, value: Any) -> Any:
@@ -120,5 +125,10 @@ def _start(builder: Builder, rng: np.random.Generator, scatter: float) -> dict[s
         start[plan.names["slab"]] = (
             0.01 * np.sqrt(plan.regressors.slab) * rng.standard_normal(len(pool.matrix))
         )
+        for term in (term for param, term in builder.anchor.support if param == plan.param):
+            own, name = pool.design.columns([term]), structure.names[plan.param]
+            effects = [fitted[f"beta[{name}, {label}]"] for label in pool.design.labels[own]]
+            start[plan.names["included"]][term] = 1
+            start[plan.names["slab"]][own] = effects * pool.spread[own]
     free = {each.name for each in builder.pymc.free_RVs}
     return {name: np.asarray(value) for name, value in start.items() if name in free}

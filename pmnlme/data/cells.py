@@ -52,11 +52,14 @@ def column_of(table: pd.DataFrame, name: str) -> pd.Series:
 
 def is_text(column: pd.Series) -> bool:
     """Whether the column holds strings or mixed objects."""
-    return column.dtype == object or isinstance(column.dtype, pd.StringDtype)
+    return bool(pd.api.types.is_string_dtype(column.dtype))
 
 
 def tidy(column: pd.Series) -> pd.Series:
     """Strip text cells, and mark the usual spellings of a missing value as missing."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        levels = tidy(pd.Series(column.cat.categories)).dropna().unique()
+        return tidy(column.astype(object)).astype(pd.CategoricalDtype(levels))
     if not is_text(column):
         return column
     column = column.infer_objects()
@@ -101,17 +104,19 @@ def _mend(cell: str, name: object) -> str:
             "censored= (CENS in event records): 1 below the limit, -1 above."
         )
     if "," in cell:
-        return "Read the file with decimal=',' or thousands=','."
+        return "Read the file with pandas.read_csv, giving decimal=',' or thousands=','."
     if ":" in cell or cell.count("-") == 2 or cell.count("/") == 2:
         return "Turn dates and clock times into numbers, such as hours since the first record."
-    return f"Correct it, leave it blank if missing, or write C({name}) for a factor."
+    return f"Correct it, or leave it blank if missing. If {name} is a factor, use C({name})."
 
 
 def to_labels(values: pd.Series | pd.Index) -> pd.Series:
     """Labels as text in which 7, 7.0 and "7 " are the same; missing ones stay missing."""
     codes, distinct = pd.factorize(np.asarray(values, dtype=object))
     text = pd.Series(distinct, dtype=object).astype("str").str.strip()
-    text = text.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True).mask(text.isin(("", ".")))
+    text = text.str.replace(r"^(-?\d+)\.0*$", r"\1", regex=True).mask(text.isin(("", ".")))
+    scientific = text.str.fullmatch(r"\d\.\d+[eE]\+\d+", na=False)
+    text[scientific] = text[scientific].map(lambda cell: f"{float(cell):.15g}").astype("str")
     return pd.Series(text.array.take(codes, allow_fill=True))
 
 

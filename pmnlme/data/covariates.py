@@ -97,6 +97,28 @@ def _as_array(table: pd.DataFrame) -> Array:
     return table.to_numpy(dtype=kind)
 
 
+def text_columns(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with its column names as text."""
+    if table.columns.nlevels > 1:
+        raise ValueError("A table has several levels of column names. Flatten them into one.")
+    return table.set_axis(table.columns.astype("str"), axis=1)
+
+
+def _check_no_other_labels(table: pd.DataFrame, subject: str, subjects: pd.Index) -> None:
+    """Refuse to match on row numbers where a column looks like the real labels."""
+    for name, column in table.iloc[:, :5].items():
+        labels = to_labels(column)
+        if (
+            len(subjects) > 3
+            and subjects.isin(labels).all()
+            and not labels.equals(to_labels(table.index))
+        ):
+            raise ValueError(
+                f"A covariate table has no column {subject!r}, but {name!r} looks like the "
+                f"subjects' labels. Rename it {subject!r}, or name the index if that holds them."
+            )
+
+
 def match_tables(tables: Tables, subject: str, subjects: pd.Index) -> tuple[pd.DataFrame, ...]:
     """Line each table up with `subjects`, by its subject column or else its index."""
     given = [] if tables is None else tables if isinstance(tables, list | tuple) else [tables]
@@ -107,8 +129,14 @@ def match_tables(tables: Tables, subject: str, subjects: pd.Index) -> tuple[pd.D
                 "covariates must be a pandas DataFrame or a list of them, with one row for each "
                 f"subject; got {type(table).__name__}."
             )
+        table = text_columns(table)
+        alike = table.columns[table.columns.str.lower() == subject.lower()]
+        if subject not in table.columns and len(alike) == 1:
+            table = table.rename(columns={alike[0]: subject})
         by_column = subject in table.columns
         labels = to_labels(column_of(table, subject) if by_column else table.index)
+        if not by_column and isinstance(table.index, pd.RangeIndex) and table.index.name is None:
+            _check_no_other_labels(table, subject, subjects)
         wanted = labels.isin(subjects).to_numpy()
         if (twice := wanted & labels.duplicated().to_numpy()).any():
             raise ValueError(
@@ -125,5 +153,5 @@ def match_tables(tables: Tables, subject: str, subjects: pd.Index) -> tuple[pd.D
         rows = (table.drop(columns=subject) if by_column else table).iloc[
             np.flatnonzero(wanted)[at]
         ]
-        matched.append(rows.set_axis(subjects).set_axis(rows.columns.astype("str"), axis=1))
+        matched.append(rows.set_axis(subjects))
     return tuple(matched)

@@ -1,6 +1,7 @@
 """A list of terms, as a matrix with one row for each subject."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -43,7 +44,10 @@ class Design:
         owners, blocks, labels, formulas = [plain], [block], [terms[plain]], {}
         for position in np.setdiff1d(np.arange(len(terms)), plain, assume_unique=True):
             name = terms[position]
-            formulas[name] = (coding or {}).get(name) or Term(name)
+            if coding is None:
+                formulas[name] = Term(name)
+            else:
+                formulas[name] = deepcopy(coding.get(name)) or Term(name, {"factor": False})
             columns, values = formulas[name].evaluate(covariates)
             widths[position] = len(columns)
             owners.append(np.full(len(columns), position))

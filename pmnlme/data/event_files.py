@@ -9,7 +9,7 @@ import pandas as pd
 
 from pmnlme.data.cells import listing
 
-_COMMENT = re.compile(r"""\s*["']?\s*([#@]|;\s*[A-Za-z])""")
+_COMMENT = re.compile(r"""\s*["']?\s*[#@]""")
 
 
 def read_events(path: str | PathLike[str]) -> pd.DataFrame:
@@ -25,14 +25,17 @@ def read_events(path: str | PathLike[str]) -> pd.DataFrame:
             f"{path} is not UTF-8 text ({error}). Save it as UTF-8, or read it with pandas and "
             "pass the table."
         ) from None
-    header, separator, records = list[str](), " ", {}
-    for number, line in enumerate(lines, start=1):
-        if not header:
-            separator = next((each for each in ",;\t" if each in line), " ")
-            names = _cells(line.lstrip("#@ "), separator)
-            if {"ID", "TIME"} <= {name.upper().lstrip("#") for name in names}:
-                header = names
-        elif not _COMMENT.match(line) and any(cells := _cells(line, separator)) and cells != header:
+    # A commented line is the header only if no other is, as a remark can mention ID and TIME too.
+    found = [number for number, line in enumerate(lines[:200]) if _header(line)]
+    if not found:
+        raise ValueError(
+            f"{path} has no header line that names ID and TIME. It begins {listing(lines[:2])}."
+        )
+    top = next((number for number in found if not _COMMENT.match(lines[number])), found[-1])
+    header, separator, records = _header(lines[top]), _separator(lines[top]), {}
+    for number, line in enumerate(lines[top + 1 :], start=top + 2):
+        remark = _COMMENT.match(line) or (separator != ";" and line.lstrip().startswith(";"))
+        if not remark and any(cells := _cells(line, separator)) and cells != header:
             if not _is_flagged(cells[0]) and (
                 len(cells) < len(_trim(header)) or any(cells[len(header) :])
             ):
@@ -42,18 +45,23 @@ def read_events(path: str | PathLike[str]) -> pd.DataFrame:
                     "decimal mark, and start a comment with '#'."
                 )
             records[number] = (cells + [""] * len(header))[: len(header)]
-    if not header:
-        raise ValueError(
-            f"{path} has no header line that names ID and TIME. It begins {listing(lines[:2])}."
-        )
     table = pd.DataFrame(
         list(records.values()), pd.Index(list(records), name="line"), header, dtype="str"
     )
     return table.loc[:, table.columns != ""]
 
 
+def _separator(line: str) -> str:
+    return next((each for each in ",;\t" if each in line), " ")
+
+
+def _header(line: str) -> list[str]:
+    names = _cells(line.lstrip("#@ "), _separator(line))
+    return names if {"ID", "TIME"} <= {name.upper().lstrip("#") for name in names} else []
+
+
 def _cells(line: str, separator: str) -> list[str]:
-    line = line.strip() if separator == " " else line
+    line = line.strip().replace("\t", " ") if separator == " " else line
     return [
         cell.strip()
         for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])

@@ -43,17 +43,16 @@ class Events:
         for key in ("ID", "TIME", "DV"):
             if key not in self.names:
                 raise unknown_column(key, table.columns)
-        lead = table.iloc[:, 0].astype("str").str.strip()
-        comment = lead.str.match(r"[#@]", na=False) | lead.str.fullmatch(r"C( .*)?", na=False) & (
-            upper[0] != "ID" or self._others_are_numbers(lead)
-        ) & (upper[0] in EVENT_COLUMNS)
-        if "C" in self.names:
-            comment |= (
-                tidy(table[self.names["C"]]).astype("str").str.upper().str.startswith("C", na=False)
+        lead, comment = table.iloc[:, 0].astype("str").str.strip(), np.zeros(len(table), dtype=bool)
+        if upper[0] in EVENT_COLUMNS:
+            marks = (
+                r"[#@]|C( |$)" if upper[0] != "ID" or self._others_are_numbers(lead) else r"[#@]"
             )
+            comment = lead.str.match(marks, na=False).to_numpy()
+        self.comments = int(comment.sum())
         used = [name for key, name in self.names.items() if key != "C"]
         blank = table[used].apply(tidy).isna().all(axis=1)
-        self.table = table[~(comment | blank).to_numpy()]
+        self.table = table[~(comment | blank.to_numpy())]
         self._check_columns()
         self.values = {key: self._numbers(key) for key in _NUMERIC}
         self._classify()
@@ -166,6 +165,12 @@ class Events:
             (np.diff(time, prepend=0) < 0) & ~fresh & ~self._reset[kept],
             "TIME goes backwards. Sort each subject's records by time, or start the new period "
             "with EVID 3 or 4.",
+            self.table.iloc[kept],
+        )
+        self._refuse(
+            (np.diff(kept, prepend=0) > 1) & ~fresh & self._reset[kept],
+            "this ID comes back after other subjects' records, which NONMEM takes for a new "
+            "subject. Give it a new ID, or keep each subject's records together.",
             self.table.iloc[kept],
         )
         additional, spacing = (np.nan_to_num(self.values[key][kept]) for key in ("ADDL", "II"))

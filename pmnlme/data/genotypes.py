@@ -77,7 +77,8 @@ def read_plink(path: str | PathLike[str], *, max_missing: float = 0.1) -> Genoty
     for file, labels in ((bim, names), (fam, subjects)):
         if labels.has_duplicates:
             raise ValueError(
-                f"{file} lists {listing(labels[labels.duplicated()].unique())} more than once."
+                f"{file} lists {listing(labels[labels.duplicated()].unique())} more than once. "
+                "Give each its own name in the second field."
             )
     with open_bed(bed, iid_count=len(subjects), sid_count=len(names)) as reader:
         calls = reader.read(dtype="int8")
@@ -128,6 +129,14 @@ def principal_components(markers: Genotypes | pd.DataFrame, count: int = 5) -> p
     if len(text := table.select_dtypes(exclude=["number", "bool"]).columns):
         raise ValueError(f"{listing(text)} is not numeric. Make the subject column the index.")
     subjects, width = table.shape
+    first = table.iloc[:, 0]
+    if (
+        isinstance(table.index, pd.RangeIndex)
+        and first.dtype.kind in "iu"
+        and first.is_unique
+        and subjects > 3
+    ):
+        raise ValueError(f"{first.name!r} looks like the subjects' labels. Make it the index.")
     if not 0 < count < min(subjects, width + 1):
         raise ValueError(f"count must be from 1 to {min(subjects - 1, width)}, not {count}.")
     values = table.to_numpy()

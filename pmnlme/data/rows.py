@@ -55,16 +55,19 @@ class Rows:
         latest[dosed] = self.schedule.doses[self.last[dosed] - 1]
         return latest
 
-    def censor(self, values: Array) -> tuple[Array, Array]:
+    def censor(self, values: Array, like: "Rows | None" = None) -> tuple[Array, Array]:
         """Simulated responses (..., row) as they would be recorded, and their censoring flags.
 
         A row that was not censored is given the nearest of the data's limits that it passed.
+        Rows with no limits of their own take the lowest and the highest of `like`.
         """
         flags = np.zeros(values.shape, dtype=np.int8)
         for side in (1, -1):
             own, limited = side * self.response, self.censored == side
             limits = np.append(-np.inf, np.unique(own[limited]))
             passed = limits[np.searchsorted(limits, own, side="right") - 1]
+            if like is not None and not self.censored.any() and (like.censored == side).any():
+                passed[:] = (side * like.response[like.censored == side]).min()
             beyond = side * values < passed
             values, flags = np.where(beyond, side * passed, values), np.where(beyond, side, flags)
         return values, flags

@@ -11,8 +11,8 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, column_of, listing, sort_labels, tidy, to_labels, to_numbers
-from pmnlme.data.covariates import Covariates, Tables, match_tables
+from pmnlme.data.cells import Array, column_of, listing, sort_labels, to_labels, to_numbers
+from pmnlme.data.covariates import Covariates, Tables, match_tables, text_columns
 from pmnlme.data.doses import AMOUNT, COMPARTMENT, TIME, no_doses, single_doses
 from pmnlme.data.event_files import read_events
 from pmnlme.data.events import Events
@@ -44,7 +44,8 @@ class Data:
     subjects : pandas.Index
         The subjects' labels as text, sorted.
     left_out : dict
-        How many ``"rows"`` had no response, and how many ``"subjects"`` had no observation.
+        How many ``"rows"`` had no response or were comments, and how many ``"subjects"`` had no
+        observation.
     """
 
     subjects: pd.Index
@@ -69,6 +70,8 @@ class Data:
         if not isinstance(table, pd.DataFrame):
             raise ValueError(f"table must be a pandas DataFrame, not {type(table).__name__}.")
         check_size("observations", len(table))
+        table, subject, time, response = text_columns(table), str(subject), str(time), str(response)
+        dose, censored = (None if name is None else str(name) for name in (dose, censored))
         self.names = dict(
             subject=subject, time=time, response=response, dose=dose, censored=censored
         )
@@ -120,7 +123,10 @@ class Data:
         self.names = {role: events.names.get(key) for role, key in roles.items()} | {"dose": None}
         self.events = True
         kept = self._index(events.table, events.seen, covariates)
-        self.left_out = {**self.left_out, "rows": int((events.samples & ~events.seen).sum())}
+        self.left_out = {
+            **self.left_out,
+            "rows": int((events.samples & ~events.seen).sum()) + events.comments,
+        }
         schedule, period, last = events.schedule(kept, self.covariates.owner)
         at = self.observed
         measured = events.values["TIME"][kept][at], self._complete(events.names["DV"])
@@ -214,8 +220,10 @@ class Data:
         """A numeric argument of a curve, with one value for each observation."""
         if name == "dose" and len(self.rows.schedule.doses):
             return self._dose_column()
-        if name in self.covariates.records.columns and tidy(self.table[name]).notna().all():
-            return to_numbers(column_of(self.table, name))
+        if name in self.covariates.records.columns:
+            values = pd.Series(to_numbers(column_of(self.table, name)))
+            if values.notna().all() or values.groupby(self.rows.subject).nunique().max() > 1:
+                return self._complete(name)
         return to_numbers(self.covariates.by_subject(name))[self.rows.subject]
 
     def _dose_column(self) -> Array:
@@ -241,13 +249,17 @@ class Data:
     def fingerprint(self) -> str:
         """A digest of the observations and doses, whatever the order of rows and subjects."""
         rows = self.rows
-        parts = [
-            np.column_stack([rows.time, rows.response, rows.censored, rows.limit]),
-            rows.schedule.doses[rows.schedule.doses[:, AMOUNT] > 0],
-            rows.counts[:, None].astype(float),
-        ]
-        sorted_parts = ((part + 0.0)[np.lexsort(part.T)].tobytes() for part in parts)
-        return hashlib.sha256(b"".join(sorted_parts)).hexdigest()
+        doses = rows.schedule.doses
+        given = doses[:, AMOUNT] > 0
+        totals = np.zeros(self.n_subjects, dtype=np.uint64)
+        for owner, part in (
+            (rows.subject, np.column_stack([rows.time, rows.response, rows.censored, rows.limit])),
+            (rows.schedule.subject[rows.schedule.period[given]], doses[given]),
+        ):
+            np.add.at(
+                totals, owner, pd.util.hash_pandas_object(pd.DataFrame(part + 0.0), index=False)
+            )
+        return hashlib.sha256(np.sort(totals).tobytes()).hexdigest()
 
     def __repr__(self) -> str:
         text = f"Data: {self.n_subjects} subjects, {self.n_obs} observations"
@@ -257,7 +269,7 @@ class Data:
             text += f", {doses} doses"
         if any(self.left_out.values()):
             text += (
-                f"; left out {self.left_out['rows']} rows with no response and "
+                f"; left out {self.left_out['rows']} rows and "
                 f"{self.left_out['subjects']} subjects with no observation"
             )
         return text

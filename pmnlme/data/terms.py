@@ -70,6 +70,8 @@ class Term:
                 )
         with np.errstate(all="ignore"):
             values = np.broadcast_to(reading.number(tree), len(covariates.subjects))
+        if not self.columns:
+            raise covariates.unknown(self.text)
         if not np.isfinite(values).all():
             raise covariates.blank(self.text, ~np.isfinite(values))
         return [self.text], values[:, None].astype(float)
@@ -103,13 +105,14 @@ class _Reading:
         return self.quoted[int(quoted[1])] if quoted else node.id
 
     def literal(self, node: ast.expr) -> str:
-        if not isinstance(node, ast.Constant):
-            raise self.unsupported(node)
-        return str(to_labels(pd.Index([node.value]))[0])
+        try:
+            return str(to_labels(pd.Index([ast.literal_eval(node)]))[0])
+        except ValueError:
+            raise self.unsupported(node) from None
 
     def column(self, name: str) -> tuple[list[str], Array]:
         values = self.read(name)
-        if "levels" in self.learnt or is_factor(values):
+        if self.learnt.setdefault("factor", is_factor(values)):
             return self.factor(values, None)
         return [self.text], to_numbers(values)[:, None]
 
@@ -147,6 +150,10 @@ class _Reading:
                 comparators=[ast.Constant(value=str() as level)],
             ):
                 labels = to_labels(self.read(self.name(name))).to_numpy()
+                if not self.learnt.setdefault(ast.unparse(node), level in labels):
+                    raise ValueError(
+                        f"In {self.text!r}, the levels are {listing(pd.unique(labels))}."
+                    )
                 return _OPERATORS[type(test)](labels, level) * 1.0
             case (
                 ast.BinOp(left=left, op=sign, right=right)

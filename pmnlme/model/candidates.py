@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy.linalg import orth
 
 from pmnlme.data.cells import Array, chunks
 from pmnlme.data.design import Design
@@ -35,16 +34,15 @@ class Candidates:
         if not isinstance(min_carriers, int | np.integer) or min_carriers < 0:
             raise ValueError(f"min_carriers must be a whole number, not {min_carriers!r}.")
         structure, reasons = model.structure(), dict[str, str]()
-        screened: dict[Design, Pool] = {}
+        screened: dict[tuple[Design, bool], Pool] = {}
         pools = {}
         for name, design in model.candidate_designs.items():
-            if design not in screened:
+            if (key := (design, model.params[name].estimate)) not in screened:
                 common = _common(design, min_carriers, reasons)
-                screened[design] = _distinct(Pool.standardise(common), reasons)
-            pool, index = screened[design], structure.names.index(name)
-            always = structure.design[:, structure.owner == index]
-            basis = orth(np.column_stack([np.ones(len(always)), always - always.mean(axis=0)]))
-            inside = (pool.times(basis) ** 2).sum(axis=1) > (1 - 2e-6) * len(basis)
+                screened[key] = _distinct(Pool.standardise(common, centred=key[1]), reasons)
+            pool, index = screened[key], structure.names.index(name)
+            explained = pool.times(structure.basis(index)) ** 2
+            inside = explained.sum(axis=1) > (1 - 5e-6) * pool.norms
             known = np.bincount(pool.design.term_of, inside, len(pool)) > 0
             known |= pool.design.terms.isin(list(model.held.get(name, ())))
             for term in pool.design.terms[known]:

@@ -58,7 +58,7 @@ def trace_curve(
         raise ValueError(
             f"The curve {template.name} could not be traced ({error}). Its arguments are "
             "symbolic: use pytensor.tensor functions (pt.exp, pt.sigmoid, pt.erf, pt.maximum) in "
-            "place of math, SciPy or max, and pt.where(condition, a, b) in place of `if`."
+            "place of math, SciPy or max, and pt.where or pt.switch in place of `if`."
         ) from error
     if curve.ndim != 2:
         raise ValueError(

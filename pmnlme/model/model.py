@@ -138,7 +138,7 @@ class Model:
                 f"{self.template.name} needs doses. Name the column in Data(..., dose=), or use "
                 "Data.from_nonmem."
             )
-        if dosed and not {"dose", "doses", data.names["dose"]} & set(names):
+        if dosed and data.events and {"dose", "doses"}.isdisjoint(names):
             raise ValueError(
                 f"The data hold doses, but {self.template.name} has no `dose` or `doses` argument."
             )

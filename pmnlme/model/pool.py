@@ -24,7 +24,7 @@ class Pool:
     spread: Array
 
     @classmethod
-    def standardise(cls, design: Design) -> Self:
+    def standardise(cls, design: Design, centred: bool) -> Self:
         """From terms that all vary."""
         subjects, count = design.values.shape
         matrix, (centre, spread) = np.empty((count, subjects), np.float32), np.empty((2, count))
@@ -34,7 +34,18 @@ class Pool:
             values -= centre[part, None]
             spread[part] = np.sqrt(np.einsum("qn,qn->q", values, values) / subjects)
             matrix[part] = values / spread[part, None]
-        return cls(design, matrix, centre, spread)
+        pool = cls(design, matrix, centre, spread)
+        return pool if centred else pool.uncentred()
+
+    def uncentred(self) -> Self:
+        """With the columns' own origins, for a mean that has no free intercept to absorb them."""
+        matrix = self.matrix + (self.centre / self.spread)[:, None]
+        return type(self)(self.design, matrix, np.zeros_like(self.centre), self.spread)
+
+    @property
+    def norms(self) -> Array:
+        """The sum of squares of each column."""
+        return np.einsum("qn,qn->q", self.matrix, self.matrix).astype(float)
 
     def __len__(self) -> int:
         return len(self.design.terms)

@@ -62,16 +62,23 @@ class Scales:
         free = np.array([param.transform == "identity" for param in params.values()])
         base = np.where(free & (at != 0), np.abs(at), 1.0)
         ladder = 4.0 ** (np.arange(-12, 9) if free.any() else np.arange(-6, 1))
-        moves = (np.diag(base)[:, :, None] * ladder).reshape(len(at), -1)
-        points = at[:, None] + np.hstack([moves, -moves, np.zeros((len(at), 1))])
-        values = density.take(subjects)(np.repeat(points[:, None], len(subjects), axis=1))
-        with np.errstate(invalid="ignore"):
-            up, down = np.split(values[:, :-1] - values[:, -1:], 2, axis=1)
-            cost = np.nan_to_num(np.abs(up + down), nan=16, posinf=16).mean(axis=0)
-        cost = cost.reshape(len(at), -1)
-        rung = np.argmax(cost > 0.5, axis=1)
-        reached = cost[np.arange(len(at)), rung]
-        unit = base * np.where(reached > 0.5, ladder[rung] / np.sqrt(reached.clip(0.5, 16)), 1.0)
+        sample, unit, scale = density.take(subjects), base.copy(), base.copy()
+        pending = np.arange(len(at))
+        for _ in range(4):
+            moves = (np.diag(scale)[:, pending, None] * ladder).reshape(len(at), -1)
+            points = at[:, None] + np.hstack([moves, -moves, np.zeros((len(at), 1))])
+            values = sample(np.repeat(points[:, None], len(subjects), axis=1))
+            with np.errstate(invalid="ignore"):
+                up, down = np.split(values[:, :-1] - values[:, -1:], 2, axis=1)
+                cost = np.nan_to_num(np.abs(up + down), nan=16, posinf=16).mean(axis=0)
+            cost = cost.reshape(len(pending), -1)
+            rung, felt = np.argmax(cost > 0.5, axis=1), (cost > 0.5).any(axis=1)
+            reached = cost[np.arange(len(pending)), rung].clip(0.5, 16)
+            unit[pending[felt]] = (scale[pending] * ladder[rung] / np.sqrt(reached))[felt]
+            # A start says nothing of the units if it is zero or far off, so the ladder moves on.
+            scale[pending] *= np.where(felt, 4.0**-19, 4.0**20)
+            if not len(pending := pending[(rung == 0) & free[pending]]):
+                break
         width = 1.5 * unit * np.sqrt(density.rows.counts.mean())
         return cls(
             np.where(free, unit, unit.clip(max=1)),

@@ -113,6 +113,10 @@ class Structure:
     def _gram(self) -> Array:
         return self.design.T @ self.design * (self.owner[:, None] == self.owner)
 
+    def basis(self, param: int) -> Array:
+        """Orthonormal columns that span one parameter's design."""
+        return np.linalg.qr(self.design[:, self.owner == param])[0]
+
     def positions(self, effects: Effects) -> Array:
         """The coefficients of some of the effects."""
         name = self.names[effects.param]

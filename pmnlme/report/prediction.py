@@ -172,16 +172,16 @@ def simulate(
         else:
             found = estimate(result)
             population = found.draws(replicates, rng)[0] if is_posterior(result) else found.point
-        targets = Targets.read(population, data)
+        model, targets = population.model, Targets.read(population, data)
         phi = population.mean(targets.covariates) + new_effects(
             population, len(targets.known), replicates, rng
         )
-        response, flags = targets.rows.censor(population.model.draw(targets.rows, phi, rng)[1])
+        response, flags = targets.rows.censor(model.draw(targets.rows, phi, rng)[1], model.rows)
     design = targets.data
     records = design.covariates.records
     table = records.iloc[np.tile(np.arange(len(records)), replicates)].reset_index(drop=True)
     for role, values in (("response", response), ("censored", flags)):
-        if (name := design.names[role]) is not None:
+        if (name := design.names[role] or model.data.names[role]) is not None:
             column = np.full((replicates, len(records)), np.nan if role == "response" else 0)
             column[:, design.observed] = values
             table[name] = column.ravel()

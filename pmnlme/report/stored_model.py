@@ -25,14 +25,21 @@ _FIXED = ("transform", "bounds", "estimate")
 
 def _pack(table: pd.DataFrame) -> xr.Dataset:
     """Any table, as a block of numbers and a block of text; its names are data, not netCDF's."""
+    nullable = [
+        at
+        for at, kind in enumerate(table.dtypes)
+        if kind.kind in "biuf" and not isinstance(kind, np.dtype)
+    ]
+    table = table.copy(deep=False)
+    for at in nullable:
+        column = table.iloc[:, at]
+        table.isetitem(at, column.astype("str" if column.hasnans else column.dtype.numpy_dtype))
     numeric = np.array([kind.kind in "biuf" for kind in table.dtypes], dtype=bool)
     text = table.loc[:, ~numeric]
     layout = {
         "columns": list(map(str, table.columns)),
         "numeric": numeric.tolist(),
-        "types": [
-            str(kind) if isinstance(kind, np.dtype) else "float64" for kind in table.dtypes[numeric]
-        ],
+        "types": [str(kind) for kind in table.dtypes[numeric]],
         "levels": {
             str(name): list(map(str, column.cat.categories))
             for name, column in text.items()

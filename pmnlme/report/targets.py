@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.data.cells import Array, listing, to_labels, to_numbers
-from pmnlme.data.covariates import Covariates
+from pmnlme.data.covariates import Covariates, text_columns
 from pmnlme.data.rows import Rows
 from pmnlme.data.table import Data
 from pmnlme.likelihood.population import Population
@@ -74,22 +74,34 @@ class Targets:
     def _from_table(cls, population: Population, table: pd.DataFrame, any_time: bool) -> Self:
         model, old = population.model, population.model.data
         subject, time, response = (str(old.names[role]) for role in ("subject", "time", "response"))
-        index, table = table.index, table.reset_index(drop=True)
-        if subject not in table:
-            table[subject] = [f"new {at + 1}" for at in table.index] if any_time else "new"
-        if any_time and time not in table:
-            table[time] = 0.0
-        given = to_numbers(table[response]) if response in table else np.full(len(table), np.nan)
-        table[response] = np.nan_to_num(given)
-
-        # Subjects of the fit bring along whatever the table leaves out.
-        labels = to_labels(table[subject])
         wanted = [
             *model.columns_read,
             *(name for each in population.designs.values() for name in each.columns_read),
-            old.names["dose"],
         ]
-        lacking = [name for name in dict.fromkeys(wanted) if name is not None and name not in table]
+        wanted += filter(None, [old.names["dose"]])
+        index, table = table.index, _respell(table, [*wanted, *filter(None, old.names.values())])
+        records = old.events and "AMT" in table.columns.str.upper()
+        if subject not in table:
+            table[subject] = (
+                [f"new {at + 1}" for at in table.index] if any_time and not records else "new"
+            )
+        if any_time and time not in table:
+            table[time] = 0.0
+        if any_time and records:
+            # A regimen needs no observation, but a subject of `Data` does.
+            last = table.drop_duplicates(subject, keep="last")[[subject, time]]
+            table = pd.concat([table, last]).sort_index(kind="stable").reset_index(drop=True)
+            index = table.index
+        given = (
+            to_numbers(table[response]).copy() if response in table else np.full(len(table), np.nan)
+        )
+        table[response] = np.nan_to_num(given)
+        for name in filter(table.__contains__, (old.names["censored"], old.names.get("limit"))):
+            table[name] = np.where(np.isnan(given), np.nan, to_numbers(table[name]))
+
+        # Subjects of the fit bring along whatever the table leaves out.
+        labels = to_labels(table[subject])
+        lacking = [name for name in dict.fromkeys(wanted) if name not in table]
         familiar = labels.isin(old.subjects).all()
         if lacking and not familiar:
             raise ValueError(
@@ -101,8 +113,7 @@ class Targets:
             if lacking
             else None
         )
-        own_doses = old.events and "AMT" not in table.columns.str.upper()
-        if old.events and not own_doses:
+        if records:
             flags = [name for name in table if name.upper() == "MDV"]
             given[
                 np.any(
@@ -124,7 +135,7 @@ class Targets:
                 covariates=borrowed,
             )
         known = old.subjects.get_indexer(data.subjects)
-        if own_doses and len(old.rows.schedule.doses):
+        if old.events and not records and len(old.rows.schedule.doses):
             if not familiar:
                 raise ValueError(
                     "New subjects need their dose records: give AMT, as in the fitted data."
@@ -151,8 +162,22 @@ class Targets:
         return pd.DataFrame(place | columns).iloc[self.order].set_axis(self.index)
 
 
+def _respell(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """A fresh table in which these names are found even in another case, or in the index."""
+    table = text_columns(table)
+    spelling = {name.lower(): name for name in names if name not in table}
+    table = table.reset_index(drop=str(table.index.name).lower() not in spelling)
+    return table.rename(
+        columns=lambda name: name if name in names else spelling.get(name.lower(), name)
+    )
+
+
 def at_times(rows: Rows, labels: pd.Index, subject: Array, time: Array) -> Rows:
-    """Rows of the same subjects and doses at other times; data columns carry forward."""
+    """Rows of the same subjects and doses at other times; data columns carry forward.
+
+    A time that a row already has keeps that row's place among the doses. Any other follows a
+    dose that is given at the same time.
+    """
     same, origin = np.diff(rows.subject) == 0, rows.schedule.origin
     if (
         restarts := same & (np.diff(rows.period) > 0) & (origin[rows.period[1:]] < rows.time[:-1])
@@ -175,4 +200,6 @@ def at_times(rows: Rows, labels: pd.Index, subject: Array, time: Array) -> Rows:
 
     period = latest(rows.schedule.subject, origin)
     picked = rows.pick(latest(rows.subject, rows.time))
-    return replace(picked, time=time, period=period, last=rows.schedule.given_by(period, time))
+    same = picked.time == time
+    last = np.where(same, picked.last, rows.schedule.given_by(period, time))
+    return replace(picked, time=time, period=np.where(same, picked.period, period), last=last)

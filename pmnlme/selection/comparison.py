@@ -25,7 +25,8 @@ def compare(fits: Mapping[str, Fit | Selection], *, criterion: str | None = None
     fits
         Fits by name; a `Selection` stands for its best.
     criterion
-        What to rank by: by default ebic if every fit comes from a selection, else bic_hybrid.
+        What to rank by: by default ebic if every fit comes from a selection with the same
+        always-in terms and random effects, else bic_hybrid.
     """
     if (
         not isinstance(fits, Mapping)
@@ -53,10 +54,16 @@ def compare(fits: Mapping[str, Fit | Selection], *, criterion: str | None = None
         pd.Index(list(found), name="model"),
     )
     shared = [name for name in table.columns[3:] if table[name].notna().all()]
+    # eBIC charges only for what was selected, so it can rank only models that share the rest.
+    if (
+        "ebic" in shared
+        and len({frozenset(x.charges.query("ebic == 0").index) for x in found.values()}) > 1
+    ):
+        shared.remove("ebic")
     criterion = criterion or ("ebic" if "ebic" in shared else "bic_hybrid")
     if criterion not in shared:
         raise ValueError(
-            f"criterion must be one that every fit has, {listing(shared)}; not {criterion!r}."
+            f"criterion must be one that can rank these fits, {listing(shared)}; not {criterion!r}."
         )
     delta = table[criterion] - table[criterion].min()
     weight = np.exp(-delta / 2)

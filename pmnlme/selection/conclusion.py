@@ -25,6 +25,9 @@ def conclude(board: Board, rng: np.random.Generator, progress: Progress) -> Sele
     if afresh.point.objective > best.maximum.point.objective + 1:
         best.maximum = max(best.maximum, afresh.polish(), key=lambda each: each.loglik)
     fit = complete(chosen, best.maximum, trace)
+    if board.penalty.name == "ebic":
+        paid = ~fit.charges.index.isin(candidates.model.structure().labels)
+        fit = replace(fit, charges=fit.charges.assign(ebic=fit.charges["bic"] * paid))
     return Selection(
         candidates.names(best.choice.support),
         best.value,

@@ -5,10 +5,10 @@ from itertools import combinations
 
 import numpy as np
 
-from pmnlme.model.structure import Blocks, canonical
+from pmnlme.likelihood.screening import Screen
+from pmnlme.model.structure import Blocks, Structure, canonical
 from pmnlme.selection.board import Board, Scored
 from pmnlme.selection.penalties import Choice
-from pmnlme.selection.screening import Screen
 
 _MOST = 5  # moves fitted exactly from one model
 _DOUBT = 3.0  # how far, in the criterion, a screened move may be misjudged
@@ -31,8 +31,7 @@ def covariate_moves(
     swaps: dict[Choice, float] = {}
     for param in board.candidates.pools if add else ():
         chosen = [term for owner, term in support if owner == param]
-        # Near one effect for each subject, any support fits.
-        room = (parent.maximum.structure.owner == param).sum() < len(parent.maximum.levels) / 2
+        room = _has_room(board, parent.maximum.structure, param, chosen)
         for pair, change in screen.entries(param, swaps=drop):
             if not room and (pair is None or pair[0] != param):
                 continue
@@ -54,6 +53,13 @@ def covariate_moves(
     if parent is board.best and lead > -_DOUBT:
         moves += [min(kind, key=kind.__getitem__) for kind in (adds, drops) if kind]
     return moves
+
+
+def _has_room(board: Board, structure: Structure, param: int, chosen: list[int]) -> bool:
+    """Whether a parameter may take another candidate: near one for each subject, any would fit."""
+    taken = board.candidates.pools[param].design.widths[chosen].sum()
+    spare = len(structure.design) - (structure.owner == param).sum() + taken
+    return bool(taken < max(spare / 2, min(spare - (param in structure.random), 3)))
 
 
 def random_effect_moves(board: Board, parent: Scored, *, params: Sequence[int]) -> list[Choice]:

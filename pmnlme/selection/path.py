@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.linalg import orth
 from scipy.special import logit
 
 from pmnlme.data.cells import Array
@@ -126,9 +125,7 @@ class Path:
             grid = wide * _GRID if own_spikes is None else np.sort(variances("spikes", own_spikes))
             if grid[-1] >= wide:
                 raise ValueError(f"Every spike variance must be under {name}'s slab, {wide:.4g}.")
-            space = SampleSpace(
-                candidates.pools[param], orth(structure.design[:, structure.owner == param])
-            )
+            space = SampleSpace(candidates.pools[param], structure.basis(param))
             self.settings[param] = Setting(space, grid, wide, inclusion[param])
         if len({len(setting.spikes) for setting in self.settings.values()}) > 1:
             raise ValueError("spikes must hold as many values for each parameter.")

@@ -59,7 +59,7 @@ class SampleSpace:
         count, subjects = self.pool.matrix.shape
         basis, chosen = self.always, list[int]()
         residual = self.project(target)
-        left = subjects - (self.pool.times(basis) ** 2).sum(axis=1)
+        left = self.pool.norms - (self.pool.times(basis) ** 2).sum(axis=1)
         scores = [subjects * np.log(residual @ residual + 1e-300)]
         while (
             len(chosen) < min(most, int(np.argmin(scores)) + beyond)

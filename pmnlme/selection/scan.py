@@ -169,7 +169,12 @@ class _Group:
 
 def _select_group(model: Model, settings: Settings, base: Maximum, group: _Group) -> dict[str, Any]:
     candidates = Candidates(
-        model, {param: Pool.standardise(design) for param, design in group.designs.items()}, {}
+        model,
+        {
+            param: Pool.standardise(design, list(model.params.values())[param].estimate)
+            for param, design in group.designs.items()
+        },
+        {},
     )
     run = Run(
         Extended(candidates, group.inclusion, group.elsewhere),

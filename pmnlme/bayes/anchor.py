@@ -1,0 +1,59 @@
+"""The quick fit from which a PyMC model takes its slab, its coordinates and its starts."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from pmnlme.data.cells import Array
+from pmnlme.likelihood.maximum import ROUGH, Maximum, maximize
+from pmnlme.likelihood.screening import Screen
+from pmnlme.model.candidates import Candidates, Pair
+from pmnlme.model.running import Progress
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """A fit with no candidates, but for the clear ones on parameters with no random effect.
+
+    A random effect absorbs a missing covariate. Without one the residual does, and a linear
+    imitation of that fit would be too far from the posterior to propose anything acceptable.
+    """
+
+    maximum: Maximum
+    support: frozenset[Pair]
+    slab: Array  # each parameter's default: its variance between subjects with no candidate in
+
+    @classmethod
+    def fit(cls, candidates: Candidates, progress: Progress) -> Self:
+        """With a fixed seed, so that one `Model` always gives the same PyMC model."""
+        model, support = candidates.model, frozenset[Pair]()
+        structure, count = model.structure(), model.data.n_subjects
+        maximum = maximize(model, structure, np.random.default_rng(0), progress, ROUGH)[0]
+        near = maximum.point.surrogate
+        apparent = np.maximum((near.slope**2).mean(axis=0) / near.informed, 1) / near.informed
+        slab = np.where(np.diag(structure.pattern), maximum.between_variance, apparent)
+
+        common = [param for param in candidates.pools if param not in structure.random]
+        while common and len(support) < count // 2:
+            screen = Screen(candidates, maximum, support)
+            changes = {param: next(screen.entries(param, swaps=False))[1] for param in common}
+            param = min(changes, key=lambda each: changes[each].min())
+            larger = support | {(param, int(changes[param].argmin()))}
+            if (
+                larger == support
+                or not (wider := model.structure(candidates.effects(larger))).full_rank
+            ):
+                break
+            refit = maximum.refit(wider)
+            if not 2 * (refit.loglik - maximum.loglik) > np.log(count * candidates.count**2):
+                break
+            maximum, support = refit, larger
+        return cls(maximum, support, slab)
+
+    def effects(self) -> dict[str, float]:
+        """By label: typical working values at zero covariates, and effects per unit."""
+        structure = self.maximum.structure
+        return dict(
+            zip(structure.labels, structure.working_values(self.maximum.theta), strict=True)
+        )
