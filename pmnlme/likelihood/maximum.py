@@ -126,15 +126,21 @@ def _finish(
                 surface, point, point.theta, levels, point.integrals, np.nan, remaining, steps
             )
         integrals = surface.place(theta, point.surrogate)[0]
-        if remaining > tolerance / 3 or not levels.all():
-            integrals.evaluate(np.arange(count), levels)
-            achieved = integrals.loglik.sum() + surface.log_prior(theta) - point.objective
-            if not achieved > -1:
-                theta, integrals = point.theta, point.integrals
-            elif remaining < close:
-                remaining = min(remaining, 2 * abs(achieved - remaining))
-        integrals.params = list(surface.structure.params.values())
+        if not levels.all():
+            integrals.evaluate(np.flatnonzero(levels == 0), levels)
+        achieved = integrals.loglik.sum() + surface.log_prior(theta) - point.objective
+        if remaining < close:
+            # Gauss-Hermite nodes show whether the last step kept its promise. Lattices are too
+            # noisy for that, and Newton's method is trusted to square what is left.
+            left = remaining**2 / 50 if levels.any() else 2 * abs(achieved - remaining)
+            remaining = min(remaining, left)
         error, missed = integrals.refine(levels, tolerance)
+        if (
+            not integrals.loglik.sum() + surface.log_prior(theta) > point.objective - 3 * noise - 1
+            and theta is not point.theta
+        ):
+            theta, integrals, remaining = point.theta, point.integrals, top.remaining
+            error, missed = integrals.refine(levels, tolerance)
 
         # The estimates feel the nodes' errors only through a mean over the subjects.
         own = missed[levels, np.arange(count)]

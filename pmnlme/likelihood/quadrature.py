@@ -45,18 +45,21 @@ class Integrals:
         chol: Array,
         centre: Array,
         factor: Array,
+        params: Sequence[Param] = (),
     ) -> None:
         self.density, self.mean, self.chol = density, mean, chol
         self.shifts, self.centre, self.factor = shifts, centre, factor
         self.dimension, self.top = chol.shape[1], top_level(chol.shape[1])
-        self.params: Sequence[Param] = ()  # if set, lattices also find their natural moments
+        self.params = params  # if given, lattices also find their natural moments
         self.moments = np.zeros((2, *mean.shape))  # the conditional means and standard deviations
         self.loglik, self.error = np.full((2, len(mean)), np.nan)
 
     def copy(self) -> "Integrals":
         """The same nodes, free to move on their own."""
         nodes = self.centre.copy(), self.factor.copy()
-        return Integrals(self.density, self.shifts, self.mean, self.chol, *nodes)
+        return Integrals(
+            self.density, self.shifts, self.mean, self.chol, *nodes, params=self.params
+        )
 
     def evaluate(
         self, subjects: Array, levels: Array, derivatives: Derivatives | None = None

@@ -56,9 +56,8 @@ class Surface:
         """Nodes for `theta`, put where the surrogate expects the conditional distributions."""
         coef, chol = self.structure.unpack(theta)
         moved = near.moved(self.structure.mean(coef), chol @ chol.T)
-        return Integrals(
-            self.density, self.shifts, moved.mean, chol, *moved.conditional(chol)
-        ), moved
+        nodes, params = moved.conditional(chol), list(self.structure.params.values())
+        return Integrals(self.density, self.shifts, moved.mean, chol, *nodes, params=params), moved
 
     def pivoted(self, point: Point) -> "Surface":
         """This surface, or one that factorises Omega with its collapsing effects last.

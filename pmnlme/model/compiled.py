@@ -54,10 +54,13 @@ class Evaluator:
     def __call__(self, phi: Array) -> Array:
         """The graph's output, with one column for each column of `phi`."""
         blocks = [
-            self._function(np.ascontiguousarray(phi[:, :, at : at + self._width]), *self._arguments)
+            self._block(np.ascontiguousarray(phi[:, :, at : at + self._width]))
             for at in range(0, phi.shape[2], self._width)
         ]
-        return blocks[0][0] if len(blocks) == 1 else np.hstack([block[0] for block in blocks])
+        return blocks[0] if len(blocks) == 1 else np.hstack(blocks)
+
+    def _block(self, phi: Array) -> Array:
+        return self._function(phi, *self._arguments)[0]
 
     def take(self, subjects: Array) -> Self:
         """The same function on some of the subjects."""
@@ -74,8 +77,7 @@ def _rebuild(kind: type[Evaluator], graph: Graph, rows: Rows, compiled: bool) ->
 class Density(Evaluator):
     """The log-likelihood of each subject; minus infinity where the curve fails."""
 
-    def __call__(self, phi: Array) -> Array:
-        """One row for each subject."""
-        values = super().__call__(phi)
+    def _block(self, phi: Array) -> Array:
+        values = self._function(phi, *self._arguments, np.zeros(phi.shape[1:]))[0]
         values[~(values < np.inf)] = -np.inf
         return values

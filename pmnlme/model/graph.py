@@ -125,15 +125,17 @@ class Graphs:
         y = inputs["response"][:, None]
         self._logp = trace_logp(residual, inputs, y, self._curve, values, rows)
         self.curve = self._freeze([self._curve])
-        self.density = self._freeze([pt.zeros(phi.shape[1:], "float64")[subject].inc(self._logp)])
+        # The zeros to add onto are an input, as making them in the graph takes seconds to compile.
+        zeros = pt.dmatrix("zeros")
+        self.density = self._freeze([zeros[subject].inc(self._logp)], zeros)
 
     @cached_property
     def pointwise(self) -> Graph:
         """The log-probability of each observation."""
         return self._freeze([self._logp])
 
-    def _freeze(self, outputs: Sequence[TensorVariable]) -> Graph:
+    def _freeze(self, outputs: Sequence[TensorVariable], *last: TensorVariable) -> Graph:
         reached = set(ancestors(outputs))
         reads = tuple(name for name, value in self._inputs.items() if value in reached)
-        inputs = [self._phi, *(self._inputs[name] for name in reads)]
+        inputs = [self._phi, *(self._inputs[name] for name in reads), *last]
         return Graph(FrozenFunctionGraph.from_io(inputs, outputs, dedup_nodes=True), reads)
