@@ -30,21 +30,28 @@ def run(
         kept = [
             each.name for each in [*model.free_RVs, *model.deterministics] if each.name not in dense
         ]
-        # nutpie takes one start and scatters its chains around it.
-        starts = (
-            [_start(builder, rng, 2.0) for _ in range(chains)]
-            if builder.plans
-            else _start(builder, rng, 0)
-        )
+        # PyMC would use half of the processors, taking the rest for hyperthreads.
+        cores = min(chains, os.cpu_count() or 1)
         settings: dict[str, Any] = {
-            "initvals": starts,
             "var_names": kept,
+            "cores": cores,
             "compute_convergence_checks": False,
         }
-        # PyMC would use half of the processors, taking the rest for hyperthreads.
-        settings["cores"] = min(chains, os.cpu_count() or 1)
-        if builder.plans:
-            settings["step"] = _steps(builder, starts, options)
+        if builder.plans or options.get("nuts_sampler", "nutpie") != "nutpie":
+            settings["initvals"] = starts = [_start(builder, rng, 2.0) for _ in range(chains)]
+            if builder.plans:
+                settings["step"] = _steps(builder, starts, options)
+        elif options.keys().isdisjoint({"step", "init", "initvals", "callback", "trace"}):
+            # nutpie scatters its chains by 1 around one start, which suits only the variables
+            # that have no units: the subjects' values, and omega and its correlations.
+            names = tuple(map(builder.name, ("phi", "omega", "partial_corr")))
+            unitless = {
+                each
+                for each in model.free_RVs
+                if each.name.startswith(names) and each.name not in builder.model.params
+            }
+            settings |= {"initvals": _start(builder, rng, 0), "nuts_sampler": "nutpie"}
+            options["compile_kwargs"] = {"jitter_rvs": unitless} | options.get("compile_kwargs", {})
         return pm.sample(chains=chains, random_seed=rng, **(settings | options))
 
 

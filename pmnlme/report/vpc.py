@@ -37,7 +37,7 @@ def strata(data: Data, by: str | None) -> tuple[list[str], Array]:
     return [f"{by} = {level}" for level in levels], levels.get_indexer(pd.Index(labels))
 
 
-def _bins(x: Array, bins: Any) -> Array:
+def bin_numbers(x: Array, bins: Any) -> Array:
     """Each row's bin. By default designed times stay apart, and others fall in equal counts."""
     if bins is not None and np.ndim(bins):
         return np.digitize(x, np.sort(bins))
@@ -80,7 +80,7 @@ def vpc(
     places, statistics = [], []
     for code, name in enumerate(names):
         rows = np.flatnonzero((stratum[data.rows.subject] == code) & ~np.isnan(x))
-        bin_of = _bins(x[rows], bins) if len(rows) else rows
+        bin_of = bin_numbers(x[rows], bins) if len(rows) else rows
         for each in np.unique(bin_of):
             at = rows[bin_of == each]
             scale = np.ones(len(at))

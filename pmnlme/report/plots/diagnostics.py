@@ -16,6 +16,7 @@ from pmnlme.data.terms import Term
 from pmnlme.report.checks import checks, npde_p_value
 from pmnlme.report.plots.canvas import BLUE, GREY, INK, ORANGE, RED, Canvas, Panel
 from pmnlme.report.results import origin
+from pmnlme.report.vpc import bin_numbers
 
 _MOST_PAIRS = 6  # panels of random effects against covariates, unless the user names them
 
@@ -82,11 +83,10 @@ def plot_diagnostics(
 
 
 def _trend(panel: Panel, x: Array, y: Array) -> None:
-    order = np.argsort(x[np.isfinite(y)], kind="stable")
-    x, y = x[np.isfinite(y)][order], y[np.isfinite(y)][order]
+    x, y = x[np.isfinite(y)], y[np.isfinite(y)]
     if len(x) >= 20:
-        parts = np.array_split(np.arange(len(x)), min(10, len(x) // 10))
-        panel.line([x[at].mean() for at in parts], [y[at].mean() for at in parts], ORANGE, 2)
+        means = pd.DataFrame({"x": x, "y": y}).groupby(bin_numbers(x, None)).mean()
+        panel.line(means["x"], means["y"], ORANGE, 2)
 
 
 def _quantiles(panel: Panel, errors: Array, flagged: bool) -> None:

@@ -56,7 +56,7 @@ def plot_selection(
             _path(panel, record)
         _scores(canvas.panels[-1], selection, next(iter(selection.path.values())))
         canvas.legend(
-            {"selected": BLUE, "not selected": GREY, "threshold": RED, "from the search": ORANGE}
+            {"selected": BLUE, "not selected": GREY, "threshold": RED, "off the path": ORANGE}
         )
         return canvas.collection
     grid = _grid(selection)
@@ -102,7 +102,7 @@ def _scores(panel: Panel, selection: Selection, record: PathRecord) -> None:
     values = table["ebic"].to_numpy()[record.models]
     panel.line(x, values, INK, 1.2)
     panel.points(x, values, INK)
-    beside, searched = x[-1] + 0.12 * (np.ptp(x) or 1), table[table["source"] != "path"]
+    beside, searched = x[-1] + 0.12 * (np.ptp(x) or 1), table.drop(index=np.unique(record.models))
     panel.points(np.full(len(searched), beside), searched["ebic"], ORANGE, 30)
     best = table["best"].to_numpy()[record.models]
     places = x[best] if best.any() else [beside]
