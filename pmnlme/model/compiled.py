@@ -21,7 +21,8 @@ _LOCK = threading.RLock()
 @lru_cache(maxsize=256)
 def compile_graph(frozen: FrozenFunctionGraph) -> Callable[..., Any]:
     """Compile with Numba. Equal graphs share the result, and PyTensor keeps it on disk."""
-    with _LOCK:
+    # With fast maths, fresh and cached code round differently, and a seed would not repeat.
+    with _LOCK, pytensor.config.change_flags(numba__fastmath=False):
         graph = frozen.unfreeze()
         function = pytensor.function(graph.inputs, graph.outputs, mode=get_mode("NUMBA"))
     # The bare Numba function holds no state, so threads can share it.
