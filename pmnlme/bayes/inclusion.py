@@ -148,11 +148,11 @@ def _supports(visits: list[Visits], chains: int) -> pd.DataFrame:
         tuple(tuple(sorted(terms.tolist())) for terms in draw) for draw in zip(*rows, strict=True)
     ]
     found = []
-    for key, _ in Counter(keys).most_common(_SUPPORTS):
+    for key, count in Counter(keys).most_common(_SUPPORTS):
         by_chain = np.array([each == key for each in keys]).reshape(chains, -1).mean(axis=1)
         names = {
             each.name: list(each.pool.design.terms[list(terms)])
             for each, terms in zip(visits, key, strict=True)
         }
-        found.append((describe_support(names), by_chain.mean(), np.ptp(by_chain)))
+        found.append((describe_support(names), count / len(keys), np.ptp(by_chain)))
     return pd.DataFrame(found, columns=["covariates", "probability", "chain_range"])
