@@ -46,7 +46,8 @@ def flat(idata: "DataTree", name: str, group: str = "posterior") -> Array:
 
 def population_of(idata: "DataTree", model: Model) -> Population:
     """One set of population parameters for each draw."""
-    structure, random = model.structure(), model.structure().random
+    structure = model.structure()
+    random = structure.random
     count = idata["posterior"].sizes["chain"] * idata["posterior"].sizes["draw"]
 
     def draws(name: str) -> Array:

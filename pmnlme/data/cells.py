@@ -21,6 +21,11 @@ def chunks(rows: int, columns: int) -> Iterator[slice]:
     return (slice(at, at + size) for at in range(0, rows, size))
 
 
+def ranges(starts: Array | int, counts: Array) -> Array:
+    """The runs ``start, start + 1, ...`` of these lengths, laid end to end."""
+    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+
+
 def listing(items: Iterable[object], most: int = 8) -> str:
     """Quote the first few items for an error message."""
     first = list(islice(items, most + 1))

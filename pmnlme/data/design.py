@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, listing
+from pmnlme.data.cells import Array, listing, ranges
 from pmnlme.data.covariates import Covariates
 from pmnlme.data.terms import Term
 
@@ -79,11 +79,10 @@ class Design:
 
     def columns(self, terms: Sequence[int] | Array) -> Array:
         """The columns of these terms, in the order given."""
+        at = np.asarray(terms, dtype=int)
         if len(self.labels) == len(self.terms):
-            return np.asarray(terms, dtype=int)
-        widths = self.widths[np.asarray(terms, dtype=int)]
-        shift = self.bounds[np.asarray(terms, dtype=int)] - (np.cumsum(widths) - widths)
-        return np.repeat(shift, widths) + np.arange(widths.sum())
+            return at
+        return ranges(self.bounds[at], self.widths[at])
 
     def take(self, terms: Sequence[int] | Array) -> Self:
         """The design of these terms alone."""

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pmnlme.data.cells import Array
+from pmnlme.data.cells import Array, ranges
 from pmnlme.data.limits import check_size
 
 # Columns of `Schedule.doses`. INTERVAL is positive for a dose at steady state. BY_RATE is 1
@@ -86,7 +86,7 @@ def expand_records(
     check_size("expanded doses", (additional[source] + 1.0).sum())
     copies = additional[source].astype(np.int64) + 1
     source = np.repeat(source, copies)
-    repeat = np.arange(len(source)) - np.repeat(np.cumsum(copies) - copies, copies)
+    repeat = ranges(0, copies)
     expanded = doses[source]
     later = repeat > 0
     # Rounding lets 3 * 0.1 meet a record at 0.3.

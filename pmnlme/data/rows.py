@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from pmnlme.data.cells import Array
+from pmnlme.data.cells import Array, ranges
 from pmnlme.data.doses import Schedule
 
 ROW_FIELDS = ("subject", "time", "response", "censored", "limit", "period", "last")
@@ -74,9 +74,7 @@ class Rows:
 
     def rows_of(self, subjects: Array) -> Array:
         """The rows of these subjects, in the order given."""
-        counts = self.counts[subjects]
-        shift = self.starts[subjects] - (np.cumsum(counts) - counts)
-        return np.repeat(shift, counts) + np.arange(counts.sum())
+        return ranges(self.starts[subjects], self.counts[subjects])
 
     def take(self, subjects: Array) -> Self:
         """These subjects, renumbered from 0; one listed twice becomes two."""
