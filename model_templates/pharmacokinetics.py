@@ -30,7 +30,7 @@ def _start_one(table: pd.DataFrame, faster: tuple[float, ...] = (1,)) -> dict[st
 
 
 def _start_one_oral(table: pd.DataFrame) -> dict[str, Any]:
-    # Swapping ka and CL / V gives the same curve, so only ka > CL / V is tried.
+    # Swapping ka and CL / V gives the same curve, so the start has ka > CL / V.
     return _start_one(table, (2, 6, 20, 60))
 
 
@@ -48,7 +48,7 @@ def _start_two(table: pd.DataFrame, faster: tuple[float, ...] = (1,)) -> dict[st
 
 
 def _start_two_oral(table: pd.DataFrame) -> dict[str, Any]:
-    # Absorption can swap roles with distribution, so only a faster absorption is tried.
+    # Absorption can swap roles with distribution, so the start has a faster absorption.
     return _start_two(table, (2.5, 8))
 
 
@@ -56,6 +56,21 @@ def _start_saturable(table: pd.DataFrame) -> dict[str, Any]:
     linear = _start_one(table)
     Km = table["response"].quantile([0.3, 0.8]).to_numpy()
     return {"Vmax": linear["CL"] * Km, "Km": Km, "V": linear["V"]}
+
+
+def _swap_one(ka: Any, V: Any, CL: Any) -> dict[str, Any]:
+    """The same curve, with the rates of absorption and elimination changing places."""
+    return {"ka": CL / V, "V": CL / ka}
+
+
+def _swap_two(ka: Any, CL: Any, V1: Any, Q: Any, V2: Any) -> dict[str, Any]:
+    """The same curve, with absorption in place of the phase on its side of k21."""
+    k10, k12, k21 = CL / V1, Q / V1, Q / V2
+    fast = (k10 + k12 + k21 + np.sqrt((k10 + k12 - k21) ** 2 + 4 * k12 * k21)) / 2
+    slow = k10 * k21 / fast
+    swapped, kept = np.where(ka > k21, fast, slow), np.where(ka > k21, slow, fast)
+    volume, exchange = V1 * swapped / ka, (ka - k21) * (k21 - kept) / k21
+    return {"ka": swapped, "V1": volume, "Q": exchange * volume, "V2": exchange * volume / k21}
 
 
 def _central(phase: Callable[[Any], Any], CL: Any, V1: Any, Q: Any, V2: Any) -> Any:
@@ -160,7 +175,7 @@ def michaelis_menten(time: Any, amount: Any, Vmax: Any, Km: Any, V: Any) -> Any:
 
 
 one_compartment_iv = one_compartment_iv.with_starter(_start_one)
-one_compartment_oral = one_compartment_oral.with_starter(_start_one_oral)
+one_compartment_oral = one_compartment_oral.with_starter(_start_one_oral).with_mirror(_swap_one)
 two_compartment_iv = two_compartment_iv.with_starter(_start_two)
-two_compartment_oral = two_compartment_oral.with_starter(_start_two_oral)
+two_compartment_oral = two_compartment_oral.with_starter(_start_two_oral).with_mirror(_swap_two)
 michaelis_menten = michaelis_menten.with_starter(_start_saturable)

@@ -9,7 +9,7 @@ from benchmarks import reference, starts
 from benchmarks.designs import as_data, line, long_table, oral_model, oral_table
 from model_templates import biexponential, one_compartment_oral
 from pmnlme.likelihood.criteria import criteria
-from pmnlme.likelihood.maximum import maximize
+from pmnlme.likelihood.approach import maximize
 from pmnlme.model.running import running
 from tests.helpers import (
     QUIET,

@@ -6,7 +6,8 @@ from typing import Self
 import numpy as np
 
 from pmnlme.data.cells import Array
-from pmnlme.likelihood.maximum import ROUGH, Maximum, maximize
+from pmnlme.likelihood.approach import maximize
+from pmnlme.likelihood.maximum import ROUGH, Maximum
 from pmnlme.likelihood.screening import Screen
 from pmnlme.model.candidates import Candidates, Pair
 from pmnlme.model.running import Progress

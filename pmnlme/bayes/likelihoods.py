@@ -28,7 +28,7 @@ def by_subject(
     for batch, means, _ in subject_draws(idata, population):
         for mean, chol in zip(means, batch.chol, strict=True):
             nodes = base.point.surrogate.moved(mean, chol @ chol.T).conditional(chol)
-            integrals = Integrals(surface.density, surface.shifts, mean, chol, *nodes)
+            integrals = Integrals(surface.density, surface.shifts, mean, chol, nodes)
             integrals.evaluate(everyone, levels)
             found.append(integrals.loglik)
         progress.show("Marginal likelihoods", len(found), len(population))

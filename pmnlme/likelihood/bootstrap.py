@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.data.cells import Array
-from pmnlme.likelihood.maximum import ROUGH, approach
+from pmnlme.likelihood.approach import approach
+from pmnlme.likelihood.maximum import ROUGH
 from pmnlme.likelihood.result import Fit
 from pmnlme.model.checkpoint import Checkpoint, digest
 from pmnlme.model.compiled import Density
@@ -20,6 +21,7 @@ from pmnlme.model.jobs import describe
 from pmnlme.model.model import Model
 from pmnlme.model.running import Progress, Seed, running
 from pmnlme.model.structure import Structure
+from pmnlme.saem.exploration import Starts
 
 if TYPE_CHECKING:
     from xarray import DataTree
@@ -159,9 +161,9 @@ def _replicate(
         limit = np.where(flags == rows.censored, rows.limit, np.where(flags < 0, np.inf, -np.inf))
         rows = replace(rows, response=response, censored=flags.astype(float), limit=limit)
     density = Density(model.graphs.density, rows, compiled=True)
-    maximum = approach(model, structure, density, mean.mean(axis=0)[None], rng, Progress())[
-        0
-    ].polish(ROUGH / 2)
+    # Replicates whose rates had changed places would say nothing of this fit's uncertainty.
+    starts = Starts(model, mean.mean(axis=0)[None], mean.mean(axis=0), keep_order=True)
+    maximum = approach(model, structure, density, starts, rng, Progress())[0].polish(ROUGH / 2)
     if not maximum.converged:
         raise ArithmeticError("The refit did not converge.")
-    return structure.natural_values(maximum.structure.working_values(maximum.theta)).tolist()
+    return maximum.values[structure.estimated].tolist()

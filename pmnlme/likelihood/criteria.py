@@ -27,7 +27,7 @@ def charges(by_subjects: Array, n_subjects: int, n_obs: int) -> dict[str, Array]
 
 def informed_by_subjects(structure: Structure) -> Array:
     """For each estimated quantity, whether it counts in k_R."""
-    omega = np.ones(structure.size - len(structure.owner), dtype=bool)
+    omega = np.ones(structure.estimated.sum() - len(structure.owner), dtype=bool)
     return np.concatenate([np.isin(structure.owner, structure.random), omega])
 
 

@@ -4,11 +4,12 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.data.cells import listing
+from pmnlme.likelihood.approach import maximize
 from pmnlme.likelihood.criteria import charges, criteria, informed_by_subjects
 from pmnlme.likelihood.individuals import Individuals
-from pmnlme.likelihood.maximum import Maximum, maximize
+from pmnlme.likelihood.maximum import Maximum, Rival
 from pmnlme.likelihood.result import Convergence, Fit
-from pmnlme.likelihood.uncertainty import assess
+from pmnlme.likelihood.uncertainty import Uncertainty, assess
 from pmnlme.model.model import Model
 from pmnlme.model.running import Seed, running
 from pmnlme.saem.loop import Trace
@@ -45,7 +46,8 @@ def complete(model: Model, maximum: Maximum, trace: Trace) -> Fit:
     )
     found, by_subjects = assess(model, maximum), informed_by_subjects(structure)
     charged = {"informed_by": np.where(by_subjects, "subjects", "observations")}
-    conditional = Individuals.at(structure, maximum.integrals, point.steps, point.surrogate.weight)
+    conditional = Individuals.at(maximum.integrals, point.surrogate.weight)
+    rivals = tuple(_describe_rival(each, found.table) for each in maximum.rivals or ())
     spread = (
         (conditional.mode - conditional.expected).std(axis=0, ddof=1)
         if len(structure.random)
@@ -57,16 +59,19 @@ def complete(model: Model, maximum: Maximum, trace: Trace) -> Fit:
         loglik=maximum.loglik,
         loglik_se=maximum.error,
         criteria=criteria(maximum.loglik, by_subjects, *sizes),
-        charges=pd.DataFrame(charged | charges(by_subjects, *sizes), index=found.table.index),
+        charges=pd.DataFrame(
+            charged | charges(by_subjects, *sizes), index=found.table.index[structure.estimated]
+        ),
         convergence=Convergence(
             maximum.converged,
-            _reason(maximum, found.collapsed, found.unidentified),
+            _reason(maximum, found, rivals),
             len(trace.coef),
             trace.burn_in,
             maximum.steps,
             float(maximum.remaining),
             found.collapsed,
             found.unidentified,
+            rivals,
         ),
         estimates=_with_held(model, found.table),
         individuals=_individuals(model, conditional),
@@ -95,7 +100,22 @@ def _individuals(model: Model, conditional: Individuals) -> pd.DataFrame:
     )
 
 
-def _reason(maximum: Maximum, collapsed: tuple[str, ...], unidentified: tuple[str, ...]) -> str:
+def _describe_rival(rival: Rival, table: pd.DataFrame) -> str:
+    """By the estimates that differ most from those in `table`."""
+    other = pd.Series(rival.values, table.index)
+    apart = ((other - table["estimate"]).abs() / table["se"]).fillna(0)
+    shown = other[
+        (apart.rank(ascending=False, method="first") <= 4) & (apart >= min(2, apart.max()))
+    ]
+    values = ", ".join(f"{name} {value:.3g}" for name, value in shown.items())
+    values += ", with the rates in the other order" * rival.swapped
+    if abs(rival.deficit) < 0.5:
+        return f"{values}, about as high"
+    return f"{values}, {abs(rival.deficit):.1f} {'lower' if rival.deficit > 0 else 'higher'} in log-likelihood"
+
+
+def _reason(maximum: Maximum, found: Uncertainty, rivals: tuple[str, ...]) -> str:
+    collapsed, unidentified = found.collapsed, found.unidentified
     reason = "The maximum was reached."
     if not maximum.converged:
         reason = (
@@ -104,17 +124,22 @@ def _reason(maximum: Maximum, collapsed: tuple[str, ...], unidentified: tuple[st
         )
     if collapsed:
         reason += (
-            f" The random effect on {listing(collapsed)} collapsed, to zero or onto the others."
+            f" The random effect on {listing(collapsed)} collapsed: dropping it costs nothing."
+        )
+    if found.dependent:
+        reason += (
+            f" The random effect on {listing(found.dependent)} is a sum of the others in its "
+            "block, so Omega is singular."
         )
     if unidentified:
         reason += f" Not identifiable from these data: {listing(unidentified, 30)}."
-    return reason
+    return reason + "".join(f" There is a rival maximum at {each}." for each in rivals)
 
 
 def _with_held(model: Model, table: pd.DataFrame) -> pd.DataFrame:
     """Add the held values, and order the rows: typical values, effects, Omega, residual."""
     held = model.held_values
-    others = [label for label in [*table.index, *held] if label not in model.params]
+    others = [label for label in dict.fromkeys([*table.index, *held]) if label not in model.params]
     others.sort(key=lambda label: not label.startswith("beta["))
     table = table.reindex([*model.template.params, *others, *model.observation.params])
     table.loc[list(held), "estimate"] = np.array(list(held.values()), dtype=float)
@@ -129,7 +154,7 @@ def _iterates(maximum: Maximum, trace: Trace) -> pd.DataFrame:
     theta = structure.pack(trace.coef, omega)
     values = structure.natural_values(structure.working_values(theta))
     return pd.DataFrame(
-        values,
+        values[:, structure.estimated],
         pd.RangeIndex(1, len(values) + 1, name="iteration"),
-        pd.Index(structure.labels, name="quantity"),
+        pd.Index(structure.estimated_labels, name="quantity"),
     )

@@ -90,10 +90,8 @@ class LogPrior:
             ]
 
         here = theta[:, None, None]
-        gradient, hessian = differences(
-            quadratic, here, quadratic(here), np.arange(len(theta)), steps
-        )
-        normals = self._structure.jacobian(theta, steps)[self.at]
+        gradient, hessian = differences(quadratic, here, quadratic(here), np.eye(len(theta)), steps)
+        normals = self._structure.jacobian(theta)[self.at]
         slack = np.concatenate([self._high - working, working - self._low])
         # The sign of a Cholesky entry is free, so zero is no barrier to a standard deviation.
         zero = (self.at >= len(self._structure.owner)) & (self._low < 1e-6 * self._width)

@@ -9,13 +9,14 @@ variance and takes differences of the curve.
 import numpy as np
 
 from pmnlme.data.cells import Array
+from pmnlme.model.scales import Scales
 from pmnlme.model.structure import Structure
 
 
 class Louis:
     """The constant parts of the identity at one Cholesky factor."""
 
-    def __init__(self, structure: Structure, chol: Array, centred: Array) -> None:
+    def __init__(self, structure: Structure, chol: Array, centred: Array, scales: Scales) -> None:
         size, random = len(chol), structure.random
         rows, columns = structure.entries
         # Local parameter a moves row[a] of phi by x[factor[a]], where x = (1, z).
@@ -23,15 +24,20 @@ class Louis:
         self._factor = np.concatenate([np.zeros(size, dtype=int), columns + 1])
         self.moving = np.setdiff1d(np.arange(size), random[centred])
 
-        pick = np.eye(size)[random] * centred[:, None]
+        # The parameters that move carry the held ones along any ridge that they share.
+        self.directions = np.eye(size)[:, self.moving]
+        for at, param in enumerate(self.moving if scales.has_ridge else ()):
+            apart = random[centred & ~structure.pattern[param, random]]
+            along = np.concatenate([apart, self.moving[: at + 1]])
+            moves, width = scales.directions(along)
+            self.directions[along, at] = moves[:, -1] * width[-1] / scales.width[param]
+        read = np.linalg.solve(self.directions[self.moving], np.eye(size)[self.moving])
+
+        pick = (np.eye(size) - self.directions @ read)[random] * centred[:, None]
         self._to_z = to_z = -np.linalg.solve(pick @ chol + np.diag(~centred), pick)
-        self._to_phi = (np.eye(size) + chol @ to_z)[self.moving]
+        self._to_phi = read @ (np.eye(size) + chol @ to_z)
         self._prior = (to_z.T @ to_z)[np.ix_(self._row, self._row)]
         self._cross = np.vstack([np.zeros(size), to_z])[np.ix_(self._factor, self._row)]
-
-        pivot = (rows == random[columns]) & centred[columns]
-        self._jacobian = np.zeros(len(self._row))
-        self._jacobian[size:][pivot] = -1 / chol[rows, columns][pivot]
 
         reach = self._to_phi[:, self._row]
         self._active = np.unique(self._factor[reach.any(axis=0)])
@@ -44,7 +50,7 @@ class Louis:
         """The score (subject, a) and Hessian (subject, a, a) of the marginal log-likelihood.
 
         `z` has axes (subject, effect, node); `gradient` and `hessian` are as `differences` gives
-        them for the parameters in `moving`.
+        them along `directions`.
         """
         row, factor, (subjects, _, nodes) = self._row, self._factor, z.shape
         x = np.concatenate([np.ones((subjects, 1, nodes)), z], axis=1)
@@ -60,7 +66,7 @@ class Louis:
         total = (complete * weight[:, None]) @ complete.mT
         cross = psi_x[:, row[:, None], factor] * self._cross
         total += cross + cross.mT - self._prior * x_x[:, factor[:, None], factor]
-        total += np.diag(self._jacobian**2)
+        total += self._cross * self._cross.T
 
         count, active = len(self.moving), len(self._active)
         if count:
@@ -70,4 +76,4 @@ class Louis:
             bend = hessian.reshape(count**2, subjects, nodes).swapaxes(0, 1) @ pairs.mT
             bend = bend.reshape(subjects, count, count, active, active).swapaxes(2, 3)
             total += self._spread.T @ bend.reshape(subjects, count * active, -1) @ self._spread
-        return score + self._jacobian, total
+        return score + np.diag(self._cross), total

@@ -1,26 +1,30 @@
-"""Find the maximum of the likelihood: SAEM from afar, then Newton steps on quadrature nodes."""
+"""A maximum of the likelihood, and the Newton steps that refine it or move it to another model."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pmnlme.data.cells import Array
-from pmnlme.likelihood.newton import Climb, climb
+from pmnlme.likelihood.modes import seek_modes
+from pmnlme.likelihood.newton import Climb, Step, climb
 from pmnlme.likelihood.quadrature import Integrals
 from pmnlme.likelihood.surface import Point, Surface
-from pmnlme.likelihood.surrogate import Surrogate
-from pmnlme.model.compiled import Density
-from pmnlme.model.model import Model
-from pmnlme.model.running import Progress
-from pmnlme.model.stencil import Scales
 from pmnlme.model.structure import Structure
-from pmnlme.saem.exploration import explore
-from pmnlme.saem.loop import State, Trace, run_saem
+from pmnlme.saem.exploration import Mirror
 
 FINE, ROUGH = 0.03, 0.15  # numerical errors of a reported and of a screened log-likelihood
 
 
 @dataclass(frozen=True)
+class Rival:
+    """Another maximum: by how much it is lower, and its estimates, in the order of the labels."""
+
+    deficit: float
+    values: Array
+    swapped: bool  # whether two rates have changed places
+
+
+@dataclass(frozen=True, eq=False)
 class Maximum:
     """A fitted structure.
 
@@ -36,6 +40,7 @@ class Maximum:
     error: float
     remaining: float
     steps: int
+    rivals: tuple[Rival, ...] | None = None  # None until the subjects' modes have been sought
 
     @property
     def structure(self) -> Structure:
@@ -46,6 +51,16 @@ class Maximum:
     def loglik(self) -> float:
         """The marginal log-likelihood."""
         return float(self.integrals.loglik.sum())
+
+    @property
+    def values(self) -> Array:
+        """The estimates on the scales of `summary`, in the order of the structure's labels."""
+        return self.structure.natural_values(self.structure.working_values(self.theta))
+
+    @property
+    def typical(self) -> Array:
+        """The working values of the average subject."""
+        return self.integrals.mean.mean(axis=0)
 
     @property
     def converged(self) -> bool:
@@ -62,11 +77,10 @@ class Maximum:
         """The same maximum to a tighter tolerance, on nodes fine enough for standard errors."""
         levels = self.levels.clip(min=1)
         point = self.surface.at(self.theta, self.point.surrogate, levels, self.point.steps)
-        if point.integrals.seek_other_modes(levels):
-            point = self.surface.differentiate(
-                self.theta, point.integrals, point.surrogate, levels, point.steps
-            )
-        return _finish(self.surface, point, levels, tolerance, self.steps)
+        if self.rivals is None:
+            point = with_all_modes(self.surface, point, levels, None)
+        fine = _finish(self.surface, point, levels, tolerance, self.steps)
+        return replace(fine, rivals=self.rivals or ())
 
     def refit(self, structure: Structure, bar: float = -np.inf) -> "Maximum":
         """The maximum of another structure, warm-started from this one.
@@ -77,7 +91,7 @@ class Maximum:
         same = np.array_equal(structure.random, self.structure.random)
         levels = self.levels if same else np.zeros_like(self.levels)
         for rounds in (3, 0):
-            theta = near.warm_start(structure, surface.scales.width, rounds)
+            theta = near.warm_start(structure, surface.scales, rounds)
             point = surface.at(theta, near, levels, self.point.steps)
             if np.isfinite(point.objective):
                 break
@@ -114,11 +128,12 @@ def _finish(
 ) -> Maximum:
     """Climb, measure the numerical error, and climb again if the nodes were too coarse."""
     count = len(levels)
-    length = 0.01 if tolerance <= FINE else np.inf
+    fine = tolerance <= FINE
+    length = 0.01 if fine else np.inf
     tolerance *= max(1, count / 1000)
     # With many subjects the surface is so nearly quadratic that the last step can be long.
     close, noise = min(tolerance * max(0.2, count / 30), 1.0), tolerance
-    for _ in range(4):
+    for attempt in range(4):
         surface, top = _ascend(surface, point, levels, close, noise, length)
         point, theta, steps, remaining = top.point, top.theta, steps + top.steps, top.remaining
         if not np.isfinite(point.objective) or point.integrals.loglik.sum() < bar - 5:
@@ -149,6 +164,9 @@ def _finish(
             needed = np.argmax(enough, axis=0).clip(min=levels)
         else:
             needed = levels
+        # Across a jump the derivatives are far noisier than the value, and can fake a slope.
+        if fine and attempt < 2 and (remaining > tolerance or Step(surface, point).saddle):
+            needed = np.maximum(needed, levels + 2).clip(max=integrals.top)
         if (needed == levels).all() and (remaining < tolerance or top.remaining > close):
             break
         noise = tolerance + 2 * np.sqrt(np.nansum(missed[needed, np.arange(count)] ** 2))
@@ -159,61 +177,11 @@ def _finish(
     return Maximum(surface, top.point, theta, levels, integrals, error, remaining, steps)
 
 
-def maximize(
-    model: Model,
-    structure: Structure,
-    rng: np.random.Generator,
-    progress: Progress,
-    tolerance: float = FINE,
-) -> tuple[Maximum, Trace]:
-    """The maximum from the model's starts, with the SAEM iterates that led to it."""
-    rough, trace = approach(model, structure, model.density(), explore(model, rng), rng, progress)
-    return rough.polish(tolerance), trace
-
-
-def approach(
-    model: Model,
-    structure: Structure,
-    density: Density,
-    starts: Array,
-    rng: np.random.Generator,
-    progress: Progress,
-) -> tuple[Maximum, Trace]:
-    """Run SAEM from every start, climb on coarse nodes, and keep the best run."""
-    random, count = structure.random, len(structure.design)
-    scales = Scales.measure(model.params, density, starts[-1])
-    typical = np.broadcast_to(starts[:, None], (len(starts), *structure.offset.shape))
-    coef = np.array([structure.project(mean) for mean in typical])
-    omega = np.tile(np.diag(scales.width[random] ** 2), (len(starts), 1, 1))
-    variance = np.repeat(omega[:, None] / 16, count, axis=1)
-    start = State(coef, omega, structure.mean(coef)[..., random], variance)
-    state, trace = run_saem(
-        density, structure, scales, start, len(model.template.params), rng, progress
-    )
-
-    progress.show("Finishing on quadrature nodes")
-    surface = Surface(
-        structure, density, scales, rng.random(structure.offset.shape), model.checked_priors
-    )
-    levels, tops = np.zeros(count, dtype=int), []
-    for run in range(len(starts)):
-        omega = np.zeros(structure.pattern.shape)
-        omega[np.ix_(random, random)] = state.omega[run]
-        # A short chain understates the spread, and may not have moved at all.
-        variance = 1.3 * state.variance[run] + 0.2 * state.variance[run].mean(axis=0)
-        mean = structure.mean(state.coef[run])
-        near = Surrogate.from_moments(mean, omega, random, state.first[run], variance)
-        point = surface.at(structure.pack(state.coef[run], omega), near, levels, scales.steps())
-        tops.append(climb(surface, point, levels, 0.5, noise=0.3, most=25))
-    # Ties go to the user's own start.
-    run = int(np.argmax([top.point.objective - 0.3 * order for order, top in enumerate(tops)]))
-    top = tops[run]
-    if not np.isfinite(top.point.objective):
-        raise ValueError(
-            "The likelihood is zero or undefined wherever the fit went. Check the starts, and "
-            "that each parameter's transform keeps the curve defined."
-        )
-    rough = Maximum(
-        surface, top.point, top.theta, levels, top.point.integrals, np.nan, top.remaining, top.steps
-    )
-    return rough, replace(trace, coef=trace.coef[:, run], omega=trace.omega[:, run])
+def with_all_modes(surface: Surface, point: Point, levels: Array, mirror: Mirror | None) -> Point:
+    """The point again, if its nodes missed a mode of some subject."""
+    if not np.isfinite(point.objective) or (nodes := seek_modes(point.integrals, mirror)) is None:
+        return point
+    integrals = point.integrals.copy()
+    integrals.nodes = nodes
+    other = surface.differentiate(point.theta, integrals, point.surrogate, levels, point.steps)
+    return other if other.objective > point.objective - 1 else point

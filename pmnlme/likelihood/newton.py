@@ -20,14 +20,13 @@ class Step:
 
     def __init__(self, surface: Surface, point: Point) -> None:
         structure, self._theta = surface.structure, point.theta
-        rows, columns = structure.entries
+        (rows, columns), (self._moves, width) = structure.entries, surface.directions
         pivot = (rows == structure.random[columns]) & point.centred[columns]
         self._logged = np.concatenate([np.zeros(len(structure.owner), dtype=bool), pivot])
-        stretch = np.where(self._logged, point.theta, 1.0)
-        gradient = point.gradient * stretch
-        information = -point.hessian * stretch[:, None] * stretch - np.diag(gradient * self._logged)
+        moves = self._moves * np.where(self._logged, point.theta, 1.0)
+        gradient = point.gradient @ moves
+        information = -moves.T @ point.hessian @ moves - np.diag(gradient * self._logged)
 
-        width = surface.scales.width[np.concatenate([structure.owner, rows])]
         self._reach = np.where(self._logged, 1.0, width)
         self._scale = np.sqrt(np.abs(np.diag(information)) + 1e-3 / self._reach**2)
         self._strength, self._axes = np.linalg.eigh(
@@ -35,7 +34,7 @@ class Step:
         )
         self._slope = self._axes.T @ (gradient / self._scale)
         self._bounds = point.bounds
-        self._to_theta = (stretch / self._scale)[:, None] * self._axes
+        self._to_theta = moves / self._scale @ self._axes
 
     def _solve(self, slope: Array, damping: float) -> Array:
         """The best step along the eigenvectors that stays within the priors' supports."""
@@ -87,7 +86,8 @@ class Step:
         alone = np.abs(step) * self._scale < 1
         step = np.where(alone, step.clip(-self._reach, self._reach), step)
         step /= max(1.0, np.abs(step / self._reach).max(initial=0))
-        return np.where(self._logged, self._theta * np.exp(step * self._logged), self._theta + step)
+        step = np.where(self._logged, self._theta * np.expm1(step * self._logged), step)
+        return self._theta + self._moves @ step
 
 
 @dataclass(frozen=True)
@@ -108,10 +108,12 @@ def climb(
     noise: float,
     most: int = 80,
     length: float = np.inf,
+    bar: float = -np.inf,
 ) -> Climb:
     """Step until less than `tolerance` is left to gain, or `noise` hides any further rise.
 
     The step that is left must also be under `length`, so that the last Hessian is the maximum's.
+    A climb that has no prospect of reaching `bar` is given up.
     """
     if not np.isfinite(point.objective):
         return Climb(point, point.theta, np.inf, 0)
@@ -122,6 +124,8 @@ def climb(
         flat = gain < tolerance and (step.length < length or gain < 2e-3)
         if flat and (not step.saddle or escapes == _MOST_ESCAPES):
             return Climb(point, step.target(1e-4), gain, taken)
+        if point.objective + 3 * gain < bar:
+            return Climb(point, point.theta, gain, taken)
         if idle >= 3 and not flat:
             # On a ridge, noise in the slope promises gains that are not there.
             return Climb(point, point.theta, step.gain(1e-3), taken)

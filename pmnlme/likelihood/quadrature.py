@@ -4,37 +4,39 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit
 
 from pmnlme.data.cells import Array
 from pmnlme.likelihood.louis import Louis
 from pmnlme.likelihood.rules import lattice_error, rule, top_level
-from pmnlme.likelihood.surrogate import square_root
+from pmnlme.likelihood.surrogate import Nodes, square_root
 from pmnlme.model.compiled import Density
 from pmnlme.model.params import Param
 from pmnlme.model.stencil import differences
 
 _BATCH = 25_000  # subjects times nodes held at once
 _MOST_PASSES, _MOST_ROUNDS = 25, 4
+_FAINTEST = -30.0  # the least log share that a mode keeps
 _DECAY = 2.2  # by how much an error falls, at least, when the nodes double
 
 
 @dataclass
 class Derivatives:
-    """What a pass needs in order to differentiate, and the per-subject results."""
+    """What a pass needs in order to differentiate, and the results for each component."""
 
     louis: Louis
     steps: Array
     score: Array
     hessian: Array
-    curvature: Array  # the expected second derivative of each subject's log-likelihood
+    curvature: Array  # the expected second derivative of the log-likelihood
 
 
 class Integrals:
     """The subjects' likelihoods at one set of parameters.
 
     Subject i is integrated over z, where ``phi = mean_i + chol z``, at nodes
-    ``centre_i + factor_i u``. Every pass moves those to the conditional moments that it finds.
+    ``centre + factor u`` around each of its modes. The modes share the integrand in proportion to
+    their normal densities (Veach and Guibas 1995), so none of it counts twice. Every pass moves
+    the nodes to the conditional moments that it finds.
     """
 
     def __init__(
@@ -43,12 +45,11 @@ class Integrals:
         shifts: Array,
         mean: Array,
         chol: Array,
-        centre: Array,
-        factor: Array,
+        nodes: Nodes,
         params: Sequence[Param] = (),
     ) -> None:
         self.density, self.mean, self.chol = density, mean, chol
-        self.shifts, self.centre, self.factor = shifts, centre, factor
+        self.shifts, self.nodes = shifts, nodes
         self.dimension, self.top = chol.shape[1], top_level(chol.shape[1])
         self.params = params  # if given, lattices also find their natural moments
         self.moments = np.zeros((2, *mean.shape))  # the conditional means and standard deviations
@@ -56,10 +57,29 @@ class Integrals:
 
     def copy(self) -> "Integrals":
         """The same nodes, free to move on their own."""
-        nodes = self.centre.copy(), self.factor.copy()
-        return Integrals(
-            self.density, self.shifts, self.mean, self.chol, *nodes, params=self.params
+        nodes = Nodes(*(each.copy() for each in self.nodes))
+        return Integrals(self.density, self.shifts, self.mean, self.chol, nodes, self.params)
+
+    @property
+    def conditional(self) -> tuple[Array, Array]:
+        """The mean of each subject's z, and a square root of its covariance."""
+        centre, covariance = self.nodes.mix(
+            self.nodes.centre, self.nodes.factor @ self.nodes.factor.mT
         )
+        return centre, square_root(covariance) if self.dimension else covariance
+
+    @property
+    def heaviest(self) -> tuple[Array, Array]:
+        """The same for the mode with the most mass."""
+        owner, centre, factor, log_share = self.nodes
+        at = np.lexsort((-log_share, owner))[np.diff(owner, prepend=-1) > 0]
+        return centre[at], factor[at]
+
+    @property
+    def lesser_modes(self) -> float:
+        """What the subjects' modes other than their heaviest add to the log-likelihood."""
+        starts = np.flatnonzero(np.diff(self.nodes.owner, prepend=-1))
+        return float(-np.maximum.reduceat(self.nodes.log_share, starts).sum())
 
     def evaluate(
         self, subjects: Array, levels: Array, derivatives: Derivatives | None = None
@@ -101,32 +121,6 @@ class Integrals:
         self.shifts = self.shifts * 7919 % 1
         self.evaluate(np.arange(len(levels)), levels)
 
-    def seek_other_modes(self, levels: Array) -> bool:
-        """Integrate outlying subjects again from the population's centre.
-
-        A better mode replaces the known one, and one of like mass widens the nodes to cover
-        both. Returns whether any subject changed.
-        """
-        size = self.dimension
-        far = np.flatnonzero((self.centre**2).sum(axis=1) > size + 2 * np.sqrt(2 * size))
-        if not len(far):
-            return False
-        fresh = np.zeros_like(self.centre), np.broadcast_to(np.eye(size), self.factor.shape).copy()
-        other = Integrals(self.density, self.shifts, self.mean, self.chol, *fresh)
-        other.evaluate(far, levels)
-        apart = (other.centre - self.centre)[far, :, None]
-        distance = np.linalg.norm(np.linalg.solve(self.factor[far], apart), axis=(1, 2))
-        keep = (distance > 3) & (other.loglik[far] > self.loglik[far] - 6)
-        far, apart = far[keep], apart[keep]
-        share = expit(other.loglik[far] - self.loglik[far])[:, None, None]
-        own, others = (each.factor[far] @ each.factor[far].mT for each in (self, other))
-        mixed = (1 - share) * own + share * others + share * (1 - share) * apart @ apart.mT
-        self.centre[far] += (share * apart)[..., 0]
-        self.factor[far] = square_root(mixed)
-        two = far[share[:, 0, 0] < 0.998]
-        levels[two] = levels[two].clip(min=min(4, self.top))
-        return bool(len(far))
-
     def _note_moments(self, batch: Array, phi: Array, weight: Array) -> None:
         for j, param in enumerate(self.params):
             if not self.chol[j].any():
@@ -139,53 +133,64 @@ class Integrals:
             )
 
     def _batches(self, subjects: Array, levels: Array) -> Iterator[tuple[Array, int]]:
-        own = levels[subjects]
-        for level in np.flatnonzero(np.bincount(own)):
-            group = subjects[own == level]
-            size = max(1, _BATCH // rule(self.dimension, level).size)
+        """Components (subject, mode) of subjects that have the same level and number of modes."""
+        modes = np.bincount(self.nodes.owner)
+        first, kinds = np.cumsum(modes) - modes, (modes * (self.top + 1) + levels)[subjects]
+        for kind in np.flatnonzero(np.bincount(kinds)):
+            group, (count, level) = first[subjects[kinds == kind]], divmod(int(kind), self.top + 1)
+            size = max(1, _BATCH // (count * rule(self.dimension, level).size))
             for at in range(0, len(group), size):
-                yield group[at : at + size], int(level)
+                yield group[at : at + size, None] + np.arange(count), level
 
     def _pass(self, subjects: Array, levels: Array, derivatives: Derivatives | None) -> Array:
         misplaced = [
-            self._integrate(batch, level, derivatives)
-            for batch, level in self._batches(subjects, levels)
+            self._integrate(components, level, derivatives)
+            for components, level in self._batches(subjects, levels)
         ]
         return np.sort(np.concatenate(misplaced))
 
-    def _integrate(self, batch: Array, level: int, derivatives: Derivatives | None) -> Array:
-        size = self.dimension
-        density = self.density if len(batch) == len(self.mean) else self.density.take(batch)
-        u, log_rule = rule(self.dimension, level).nodes(self.shifts[batch])
-        centre, factor = self.centre[batch], self.factor[batch]
+    def _integrate(self, components: Array, level: int, derivatives: Derivatives | None) -> Array:
+        size, nodes, at = self.dimension, self.nodes, components.ravel()
+        batch, owner = nodes.owner[components[:, 0]], nodes.owner[at]
+        whole = len(at) == len(batch) == len(self.mean)
+        density = self.density if whole else self.density.take(owner)
+        u, log_rule = rule(size, level).nodes(self.shifts[owner])
+        centre, factor = nodes.centre[at], nodes.factor[at]
         z = centre[..., None] + factor @ u
-        phi = np.empty((len(self.chol), len(batch), u.shape[-1]))
-        np.add(self.chol @ z, self.mean[batch, :, None], out=phi.swapaxes(0, 1))
+        phi = np.empty((len(self.chol), len(at), u.shape[-1]))
+        np.add(self.chol @ z, self.mean[owner, :, None], out=phi.swapaxes(0, 1))
         value = density(phi)
 
         weight = value + log_rule - np.einsum("njk,njk->nk", z, z) / 2
+        if len(at) > len(batch):
+            weight += _log_claims(nodes, components, z)
         peak = weight.max(axis=1)
         lost = ~np.isfinite(peak)
         weight[lost], peak[lost] = 0, 0
         weight = np.exp(weight - peak[:, None])
         total = weight.sum(axis=1)
         weight /= total[:, None]
-        volume = np.log(np.einsum("njj->nj", factor)).sum(axis=1)
         if level:
             # Dividing by the rule's value for a normal density makes it exact for linear models.
             normal = np.exp(log_rule - np.einsum("njk,njk->nk", u, u) / 2)
             total /= normal.sum(axis=1)
-            if derivatives is None:
-                self.error[batch] = lattice_error(weight - normal / normal.sum(axis=1)[:, None])
-                self._note_moments(batch, phi, weight)
-        self.loglik[batch] = np.where(lost, -np.inf, peak + np.log(total) + volume)
+        volume = np.log(np.einsum("njj->nj", factor)).sum(axis=1)
+        mass = np.where(lost, -np.inf, peak + np.log(total) + volume).reshape(components.shape)
+        self.loglik[batch] = loglik = np.logaddexp.reduce(mass, axis=1)
+        nodes.log_share[components] = np.fmax(mass - loglik[:, None], _FAINTEST)
+        share = np.exp(nodes.log_share[at])
         if derivatives is not None:
             louis = derivatives.louis
-            gradient, hessian = differences(density, phi, value, louis.moving, derivatives.steps)
-            derivatives.score[batch], derivatives.hessian[batch] = louis(
-                weight, z, gradient, hessian
+            gradient, hessian = differences(
+                density, phi, value, louis.directions, derivatives.steps[louis.moving]
             )
-            derivatives.curvature[batch] = np.einsum("jjnk,nk->nj", hessian, weight)
+            derivatives.score[at], derivatives.hessian[at] = louis(weight, z, gradient, hessian)
+            derivatives.curvature[at] = np.einsum("jjnk,nk->nj", hessian, weight)
+        elif level:
+            error = share * lattice_error(weight - normal / normal.sum(axis=1)[:, None])
+            self.error[batch] = error.reshape(components.shape).sum(axis=1)
+            joint = (weight * share[:, None]).reshape(len(batch), -1)
+            self._note_moments(batch, phi.reshape(len(phi), *joint.shape), joint)
 
         weighted = u * weight[:, None]
         shift = weighted.sum(axis=2)
@@ -197,11 +202,21 @@ class Integrals:
         )
         # Weight piled on an outer node says little about the spread, but much about where to go.
         spread += off[:, None, None] * (0.6 * outer + 0.1 * identity) + 1e-9 * identity
-        self.centre[batch] = np.where(
-            lost[:, None], 0, centre + (factor @ shift[..., None])[..., 0]
-        )
-        self.factor[batch] = np.where(lost[:, None, None], identity, factor @ square_root(spread))
-        return batch[np.where(lost, centre.any(axis=1), off)]
+        nodes.centre[at] = np.where(lost[:, None], 0, centre + (factor @ shift[..., None])[..., 0])
+        nodes.factor[at] = np.where(lost[:, None, None], identity, factor @ square_root(spread))
+        again = np.where(lost, centre.any(axis=1), off & (share > 1e-3))
+        return batch[again.reshape(components.shape).any(axis=1)]
+
+
+def _log_claims(nodes: Nodes, components: Array, z: Array) -> Array:
+    """The log of each component's share of the mixture's density, at its own nodes `z`."""
+    (count, modes), factor = components.shape, nodes.factor[components]
+    apart = z.reshape(count, modes, 1, *z.shape[1:]) - nodes.centre[components][:, None, ..., None]
+    u = np.linalg.inv(factor)[:, None] @ apart
+    scale = nodes.log_share[components] - np.log(np.einsum("nmjj->nmj", factor)).sum(axis=2)
+    each = scale[:, None, :, None] - np.einsum("nmljk,nmljk->nmlk", u, u) / 2
+    own = np.einsum("nmmk->nmk", each) - np.logaddexp.reduce(each, axis=2)
+    return own.reshape(count * modes, -1)
 
 
 def _allocate(error: Array, room: Array, tolerance: float) -> Array:

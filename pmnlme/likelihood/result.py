@@ -29,9 +29,11 @@ class Convergence:
     remaining
         The rise in log-likelihood that may be left.
     collapsed
-        The parameters whose random effect the data cannot tell from none, or from a sum of others.
+        The parameters whose random effect the data cannot tell from none: dropping it costs nothing.
     unidentified
         The quantities that lie on a flat direction of the likelihood, and get no standard error.
+    rivals
+        Other maxima that came close, or that have the order of rates of the starts and lost.
     """
 
     converged: bool
@@ -42,6 +44,7 @@ class Convergence:
     remaining: float
     collapsed: tuple[str, ...]
     unidentified: tuple[str, ...]
+    rivals: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,10 +9,10 @@ from pmnlme.data.cells import Array
 from pmnlme.likelihood.log_prior import Bounds, LogPrior
 from pmnlme.likelihood.louis import Louis
 from pmnlme.likelihood.quadrature import Derivatives, Integrals
-from pmnlme.likelihood.surrogate import Surrogate
+from pmnlme.likelihood.surrogate import Modes, Surrogate
 from pmnlme.model.compiled import Density
 from pmnlme.model.priors import Priors
-from pmnlme.model.stencil import Scales
+from pmnlme.model.scales import Scales
 from pmnlme.model.structure import Structure
 
 _WEAK = 0.05  # the share of an effect's variance that the data explain, below which it is weak
@@ -52,12 +52,17 @@ class Surface:
         """The priors' part of the objective."""
         return LogPrior(self.priors, self.structure, self.scales.width)
 
+    @cached_property
+    def directions(self) -> tuple[Array, Array]:
+        """Moves of theta (columns) that follow any ridge, and how many of each make one width."""
+        return self.structure.theta_directions(self.scales)
+
     def place(self, theta: Array, near: Surrogate) -> tuple[Integrals, Surrogate]:
         """Nodes for `theta`, put where the surrogate expects the conditional distributions."""
         coef, chol = self.structure.unpack(theta)
         moved = near.moved(self.structure.mean(coef), chol @ chol.T)
         nodes, params = moved.conditional(chol), list(self.structure.params.values())
-        return Integrals(self.density, self.shifts, moved.mean, chol, *nodes, params=params), moved
+        return Integrals(self.density, self.shifts, moved.mean, chol, nodes, params), moved
 
     def pivoted(self, point: Point) -> "Surface":
         """This surface, or one that factorises Omega with its collapsing effects last.
@@ -70,7 +75,9 @@ class Surface:
         if (np.diag(chol[random]) ** 2 * near.informed[random] > _FADING)[leads].all():
             return self
         # In units of its conditional spread, a well-informed effect is large.
-        spread = np.sqrt(((chol[random] @ point.integrals.factor) ** 2).sum(axis=2).mean(axis=0))
+        spread = np.sqrt(
+            ((chol[random] @ point.integrals.heaviest[1]) ** 2).sum(axis=2).mean(axis=0)
+        )
         left, order = near.omega[np.ix_(random, random)] / spread[:, None] / spread, list[int]()
         for _ in structure.random:
             order.append(
@@ -99,17 +106,27 @@ class Surface:
     ) -> Point:
         """The same on nodes that are already placed."""
         structure = self.structure
+        theta = np.append(theta[: len(structure.owner)], integrals.chol[structure.entries])
         (count, size), random = moved.mean.shape, structure.random
         informed = moved.informed
         centred = np.diag(integrals.chol[random]) ** 2 * informed[random] > _WEAK
-        louis = Louis(structure, integrals.chol, centred)
+        louis = Louis(structure, integrals.chol, centred, self.scales)
         local = size + len(structure.entries[0])
-        shapes = [(count, local), (count, local, local), (count, len(louis.moving))]
+        nodes = integrals.nodes
+        shapes = [
+            (len(nodes.owner), *rest) for rest in ([local], [local, local], louis.moving.shape)
+        ]
         derivatives = Derivatives(louis, steps, *map(np.empty, shapes))
         integrals.evaluate(np.arange(count), levels, derivatives)
 
-        score, second = derivatives.score, derivatives.hessian
-        surrogate = Surrogate(moved.mean, moved.omega, score[:, :size], -second[:, :size, :size])
+        def imitate(mean: Array, score: Array, second: Array) -> Surrogate:
+            return Surrogate(mean, moved.omega, score[:, :size], -second[:, :size, :size])
+
+        score, second = nodes.mix(derivatives.score, derivatives.hessian)
+        surrogate = imitate(moved.mean, score, second)
+        if len(nodes.owner) > count:
+            each = imitate(moved.mean[nodes.owner], derivatives.score, derivatives.hessian)
+            surrogate = replace(surrogate, modes=Modes(nodes.owner, nodes.log_share.copy(), each))
         by_coef, information = structure.contract(surrogate.slope, surrogate.weight)
         cross = np.einsum("np,npa->pa", structure.design, second[:, structure.owner, size:])
         hessian = np.block([[-information, cross], [cross.T, second[:, size:, size:].sum(axis=0)]])
@@ -122,6 +139,7 @@ class Surface:
             lengths = steps[np.concatenate([structure.owner, structure.entries[0]])] / 100
             slope, bend, bounds = self.log_prior.expand(theta, lengths)
             gradient, hessian = gradient + slope, hessian + bend
+        gradient, hessian = structure.restrain(theta, gradient, hessian)
         if not np.isfinite(hessian).all():
             objective = -np.inf
         steps = self.scales.steps(np.nan_to_num(curvature))

@@ -1,12 +1,55 @@
 """A linear mixed model that imitates the nonlinear one near a fit, with no curve to evaluate."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from pmnlme.data.cells import Array
-from pmnlme.model.structure import Structure
+from pmnlme.model.scales import Scales
+from pmnlme.model.structure import Structure, raise_variances
+
+
+class Nodes(NamedTuple):
+    """Each subject's conditional distribution of z as a mixture of normals, one for each mode.
+
+    Components are sorted by `owner`, their subject. `factor` is a lower-triangular root of the
+    covariance.
+    """
+
+    owner: Array
+    centre: Array
+    factor: Array
+    log_share: Array
+
+    @classmethod
+    def single(cls, centre: Array, factor: Array) -> Self:
+        """One component for each subject."""
+        return cls(np.arange(len(centre)), centre, factor, np.zeros(len(centre)))
+
+    def mix(self, first: Array, second: Array) -> tuple[Array, Array]:
+        """Each subject's mean of `first`, and that of `second` plus the covariance of `first`.
+
+        This turns the components' means and covariances into the mixture's, and likewise their
+        gradients and Hessians of the log mass.
+        """
+        if len(self.owner) == self.owner[-1] + 1:
+            return first, second
+        starts = np.flatnonzero(np.diff(self.owner, prepend=-1))
+        share = np.exp(self.log_share)[:, None]
+        mean = np.add.reduceat(share * first, starts)
+        apart = first - mean[self.owner]
+        spread = second + apart[:, :, None] * apart[:, None]
+        return mean, np.add.reduceat(share[..., None] * spread, starts)
+
+
+@dataclass(frozen=True)
+class Modes:
+    """A surrogate of each component of `Nodes`, for when some subjects have several modes."""
+
+    owner: Array
+    log_share: Array
+    each: "Surrogate"
 
 
 @dataclass(frozen=True)
@@ -22,51 +65,58 @@ class Surrogate:
     omega: Array
     slope: Array
     weight: Array
+    modes: Modes | None = None
 
     @classmethod
     def from_moments(
         cls, mean: Array, omega: Array, random: Array, first: Array, variance: Array
     ) -> Self:
         """From the conditional means and covariances of the random effects."""
-        precision = np.zeros((len(omega), len(random)))
-        precision[random] = np.linalg.inv(omega[np.ix_(random, random)])
-        slope = (first - mean[:, random]) @ precision.T
-        weight = precision @ (omega[np.ix_(random, random)] - variance) @ precision.T
+        whiten = np.zeros((len(random), len(omega)))
+        whiten[:, random] = own = np.linalg.inv(np.linalg.cholesky(omega[np.ix_(random, random)]))
+        slope = (first - mean[:, random]) @ own.T @ whiten
+        weight = whiten.T @ (np.eye(len(random)) - own @ variance @ own.T) @ whiten
         return cls(mean, omega, slope, weight)
 
     def moved(self, mean: Array, omega: Array) -> Self:
         """The same likelihoods under another population distribution."""
+        modes = self.modes and replace(
+            self.modes, each=self.modes.each.moved(mean[self.modes.owner], omega)
+        )
         slope = self.slope - (self.weight @ (mean - self.mean)[..., None])[..., 0]
         change = omega - self.omega
         at = np.flatnonzero(change.any(axis=0))
         if not len(at):
-            return type(self)(mean, omega, slope, self.weight)
+            return type(self)(mean, omega, slope, self.weight, modes)
         change, rows = change[np.ix_(at, at)], self.weight[:, at]
         system = np.eye(len(at)) + change @ rows[:, :, at]
         inverse = 1 / system if len(at) == 1 else np.linalg.inv(system)
         correction = rows.mT @ inverse @ change
         slope -= (correction @ slope[:, at, None])[..., 0]
-        return type(self)(mean, omega, slope, self.weight - correction @ rows)
+        return type(self)(mean, omega, slope, self.weight - correction @ rows, modes)
 
     @property
     def informed(self) -> Array:
         """How much the average subject says about each parameter's mean."""
         return np.nan_to_num(np.abs(np.einsum("njj->nj", self.weight)).mean(axis=0))
 
-    def conditional(self, chol: Array) -> tuple[Array, Array]:
-        """The mean of each subject's z, and a square root of its covariance."""
+    def conditional(self, chol: Array) -> Nodes:
+        """Where each subject's z lies."""
+        if self.modes is not None:
+            nodes = self.modes.each.conditional(chol)
+            return nodes._replace(owner=self.modes.owner, log_share=self.modes.log_share.copy())
         covariance = np.eye(chol.shape[1]) - chol.T @ self.weight @ chol
-        return np.nan_to_num(self.slope @ chol).clip(-30, 30), square_root(
-            np.nan_to_num(covariance)
-        )
+        centre = np.nan_to_num(self.slope @ chol).clip(-30, 30)
+        return Nodes.single(centre, square_root(np.nan_to_num(covariance)))
 
-    def warm_start(self, structure: Structure, width: Array, rounds: int = 3) -> Array:
+    def warm_start(self, structure: Structure, scales: Scales, rounds: int = 3) -> Array:
         """Nearly the maximum of the surrogate under `structure`, by least squares and EM."""
         random = structure.random
         # A new or collapsed effect starts where the data can feel it, or it could never grow.
-        least = np.minimum(0.03 / self.informed, (0.2 * width) ** 2) * np.diag(structure.pattern)
+        least = np.minimum(0.03 / self.informed, (0.2 * scales.width) ** 2)[random]
         omega = self.omega * structure.pattern
-        omega += np.diag((least - np.diag(omega)).clip(min=0) + 1e-3 * np.diag(omega))
+        block, moves = np.ix_(random, random), structure.effect_directions(scales)[0]
+        omega[block] = raise_variances(omega[block], least, moves, np.linalg.inv(moves), 1e-3)
         coef = structure.project(self.mean)
         linear = np.flatnonzero(np.isin(structure.owner, random))
         for _ in range(rounds if len(linear) else 0):
@@ -76,14 +126,15 @@ class Surrogate:
             if (np.diag(information) <= 0).any():
                 break
             coef[linear] += np.linalg.solve(
-                information + 1e-6 * np.diag(np.diag(information)), score[linear]
+                information + 1e-13 * np.diag(np.diag(information)), score[linear]
             )
             slope = (
                 here.slope - (here.weight @ (structure.mean(coef) - here.mean)[..., None])[..., 0]
             )
             excess = (slope.T @ slope - here.weight.sum(axis=0)) / len(slope)
+            sd = np.sqrt(np.diag(omega)[random])
             updated = (omega + omega @ excess @ omega) * structure.pattern
-            if not (np.linalg.eigvalsh(updated[np.ix_(random, random)]) > 0).all():
+            if not (np.linalg.eigvalsh(updated[block] / np.outer(sd, sd)) > 1e-13).all():
                 break
             omega = updated
         return structure.pack(coef, omega)

@@ -7,6 +7,7 @@ import pandas as pd
 from scipy.linalg import null_space
 
 from pmnlme.data.cells import Array
+from pmnlme.likelihood.collapse import vanishing_effects
 from pmnlme.likelihood.maximum import Maximum
 from pmnlme.model.model import Model
 from pmnlme.model.structure import Structure
@@ -23,26 +24,27 @@ class Uncertainty:
     covariance: Array
     unidentified: tuple[str, ...]
     collapsed: tuple[str, ...]
+    dependent: tuple[str, ...]
 
 
 def assess(model: Model, maximum: Maximum) -> Uncertainty:
     """Invert the information, leaving out and naming its singular directions."""
     structure, theta = maximum.structure, maximum.theta
-    information = -maximum.point.hessian
-    scale = np.sqrt(np.abs(np.diag(information))) + 1e-150
-    scaled = information / scale[:, None] / scale
-    flat = _curve_null_space(model, maximum) * scale[:, None]
+    # The work is done along moves that follow any ridge, each about one standard error long.
+    moves = maximum.surface.directions[0]
+    moves = moves / (np.sqrt(np.abs(np.diag(moves.T @ maximum.point.hessian @ moves))) + 1e-150)
+    scaled = -moves.T @ maximum.point.hessian @ moves
+    flat = _curve_null_space(model, maximum) / np.diag(moves)[:, None]
     rest = null_space(flat.T) if flat.size else np.eye(len(theta))
     strength, axes = np.linalg.eigh(rest.T @ scaled @ rest)
     sound, axes = strength > _SINGULAR, rest @ axes
-    covariance = (axes[:, sound] / strength[sound]) @ axes[:, sound].T / scale[:, None] / scale
+    root = axes[:, sound] / np.sqrt(strength[sound])
+    covariance = (moves @ root) @ (moves @ root).T
     flat = np.hstack([flat / np.linalg.norm(flat, axis=0), axes[:, ~sound]])
 
-    steps = np.minimum(1e-5 / scale, 1e-5 * np.abs(theta) + 1e-9 / scale)
-    jacobian = structure.jacobian(theta, np.maximum(steps, 1e-11 * np.abs(theta)))
-    se = np.sqrt(np.einsum("ap,pq,aq->a", jacobian, covariance, jacobian))
-    along = np.linalg.norm(jacobian / scale @ flat, axis=1)
-    unknown = along > 0.02 * np.linalg.norm(jacobian / scale, axis=1)
+    jacobian = structure.jacobian(theta) @ moves
+    se = np.linalg.norm(jacobian @ root, axis=1)
+    unknown = np.linalg.norm(jacobian @ flat, axis=1) > 0.02 * np.linalg.norm(jacobian, axis=1)
 
     # The variances of parameters that cannot be told apart cannot be either.
     first, last = len(structure.owner), len(structure.owner) + len(structure.random)
@@ -50,32 +52,47 @@ def assess(model: Model, maximum: Maximum) -> Uncertainty:
         structure.random, structure.owner[: structure.n_typical][unknown[: structure.n_typical]]
     )
     unknown[first:last] |= tied & (tied.sum() > 1)
-    collapsed = _collapsed(maximum)
+    collapsed, dependent = vanishing_effects(
+        maximum, np.linalg.norm(moves @ root, axis=1), unknown[first:last]
+    )
     working = structure.working_values(theta)
     edge = np.zeros(len(theta), dtype=bool)
-    edge[last:] = np.isin(structure.pairs, collapsed).any(axis=0) | (np.abs(working[last:]) > 0.999)
+    edge[last:] = np.isin(structure.pairs, collapsed).any(axis=0) | (
+        np.isin(structure.pairs, dependent).any(axis=0) & (np.abs(working[last:]) > 0.999)
+    )
     table = _table(structure, working, np.where(unknown | edge, np.nan, se))
     table.loc[edge, ["lower", "upper"]] = -1.0, 1.0
-    names = tuple(structure.names[j] for j in collapsed)
-    return Uncertainty(table, covariance, tuple(table.index[unknown & ~edge]), names)
+    names = (tuple(structure.names[j] for j in each) for each in (collapsed, dependent))
+    table.loc[~structure.estimated, ["se", "lower", "upper"]] = np.nan
+    return Uncertainty(
+        table, covariance, tuple(table.index[unknown & ~edge & structure.estimated]), *names
+    )
 
 
 def _curve_null_space(model: Model, maximum: Maximum) -> Array:
-    """Directions of theta (columns) that leave every subject's typical curve as it is.
+    """Sums of `Surface.directions` (columns) that leave every subject's typical curve as it is.
 
     The information shows these only at the exact maximum; the curve shows them anywhere.
     """
     structure, size = maximum.structure, len(model.template.params)
-    steps = np.diag(1e-2 * maximum.point.steps)[:, :size]
-    phi = maximum.integrals.mean.T[:, :, None] + np.hstack([steps, -steps])[:, None]
+    scales, moves = (
+        maximum.surface.scales,
+        maximum.surface.directions[0][: len(structure.owner), : len(structure.owner)],
+    )
+    along, width = scales.directions(np.arange(size))
+    step = 1e-2 * maximum.point.steps[:size] * width / scales.width[:size]
+    nudges = np.eye(len(model.params), size) @ along * step
+    phi = maximum.integrals.mean.T[:, :, None] + np.hstack([nudges, -nudges])[:, None]
     up, down = np.split(np.nan_to_num(model.curve(model.rows)(phi)), 2, axis=1)
-    slope = (up - down) / np.diag(steps)
+    slope = (up - down) / step
     slope /= (
         np.linalg.norm(slope / (np.linalg.norm(slope, axis=0) + 1e-150), axis=1)[:, None] + 1e-6
     )
-    local = np.zeros(maximum.point.surrogate.weight.shape)
-    local[:, :size, :size] = np.add.reduceat(slope[:, :, None] * slope[:, None], model.rows.starts)
-    gram = structure.contract(local[:, 0], local)[1]
+    local = np.add.reduceat(slope[:, :, None] * slope[:, None], model.rows.starts)
+    # How each move changes each subject's parameters, counted along the curve's own directions.
+    loading = np.linalg.solve(along, structure.loading[:, :size].T)
+    change = (loading * structure.design[:, None]) @ moves
+    gram = np.tensordot(change, local @ change, axes=([0, 1], [0, 1]))
     # A prior pins down what the curve cannot.
     moving = np.setdiff1d(np.flatnonzero(np.diag(gram) > 0), maximum.surface.log_prior.at)
     norm = np.sqrt(np.diag(gram))[moving]
@@ -83,13 +100,6 @@ def _curve_null_space(model: Model, maximum: Maximum) -> Array:
     directions = np.zeros((structure.size, (strength < 1e-10).sum()))
     directions[moving] = axes[:, strength < 1e-10] / norm[:, None]
     return directions
-
-
-def _collapsed(maximum: Maximum) -> Array:
-    """The parameters whose random effect the data cannot tell from none, given the others."""
-    random, chol = maximum.structure.random, maximum.integrals.chol
-    share = np.diag(chol[random]) ** 2 * maximum.point.surrogate.informed[random]
-    return random[share < min(0.25, 3 / np.sqrt(len(maximum.levels)))]
 
 
 def _table(structure: Structure, working: Array, se: Array) -> pd.DataFrame:

@@ -8,7 +8,7 @@ import numpy as np
 from pmnlme.data.cells import Array
 from pmnlme.model.compiled import Density
 from pmnlme.model.running import running
-from pmnlme.model.stencil import Scales
+from pmnlme.model.scales import Scales
 
 if TYPE_CHECKING:
     from pmnlme.model.model import Model

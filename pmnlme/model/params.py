@@ -49,6 +49,9 @@ class Param:
     estimate
         ``False`` holds the typical value at `start`. Subjects still vary around it unless
         `random` is also ``False``.
+    omega
+        Holds the standard deviation of the random effect, on the working scale. No criterion
+        charges for it.
     prior
         A PyMC ``.dist()`` for the typical value, on the natural scale.
     bounds
@@ -60,12 +63,29 @@ class Param:
     _: KW_ONLY
     random: bool = True
     estimate: bool = True
+    omega: float | None = None
     prior: TensorVariable | None = None
     bounds: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         if self.transform not in _TRANSFORMS:
             raise ValueError(f"transform must be one of {listing(_TRANSFORMS)}: {self.transform!r}")
+        for name, hint in (("random", "omega="), ("estimate", "start")):
+            flag = getattr(self, name)
+            if not (isinstance(flag, int | np.integer | np.bool_) and flag in (0, 1)):
+                raise ValueError(
+                    f"{name} must be True or False, not {flag!r}. To hold a value, give it as {hint}."
+                )
+        if self.omega is not None:
+            if isinstance(self.omega, bool) or not (
+                isinstance(self.omega, Real) and 0 < float(self.omega) < np.inf
+            ):
+                raise ValueError(
+                    f"omega must be a positive standard deviation, not {self.omega!r}. For no "
+                    "random effect write random=False."
+                )
+            if not self.random:
+                raise ValueError("omega= holds a random effect, so it needs random=True.")
         if self.bounds is not None:
             if self.transform not in ("logit", "probit"):
                 raise ValueError("bounds need transform='logit' or 'probit'.")

@@ -1,6 +1,7 @@
 """Starting values from the user and the self-starter, checked against the data."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -31,11 +32,17 @@ class Pooled:
         self.subjects = sample_subjects(rows)
         self.rows, self.residual = rows.take(self.subjects), residual
         self._curve = Evaluator(graphs.curve, self.rows, compiled=False)
-        self._density = Density(graphs.density, self.rows, compiled=False)
+        self.graphs, self.density = graphs, Density(graphs.density, self.rows, compiled=False)
 
     def curve(self, guesses: Array) -> Array:
         """The predictions, one column for each column of working values."""
         return self._curve(self._all(guesses))
+
+    def between_samples(self, guesses: Array) -> Array:
+        """The same, at a time between each observation and the next."""
+        time = self.rows.time
+        later = replace(self.rows, time=time + 0.382 * np.diff(time, append=time[-1]).clip(min=0))
+        return Evaluator(self.graphs.curve, later, compiled=False)(self._all(guesses))
 
     def complete(self, guesses: Array) -> Array:
         """Add the residual's parameters to working values of shape (param, guess)."""
@@ -49,7 +56,7 @@ class Pooled:
 
     def loglik(self, completed: Array) -> Array:
         """The log-likelihood of each column."""
-        return self._density(self._all(completed)).sum(axis=0)
+        return self.density(self._all(completed)).sum(axis=0)
 
     def best(self, guesses: Array) -> Array:
         """The guess that fits best, completed."""
@@ -80,7 +87,35 @@ def find_starts(template: Template, pooled: Pooled, rows: Rows) -> Array:
             f"The self-starter of {template.name} found no values within the range of every "
             "parameter. Give starts, or the identity transform to a parameter that may be negative."
         )
-    return np.array([pooled.best(grid) for grid in grids if grid.size])
+    return np.array([_possible(template, pooled, rows, grid) for grid in grids if grid.size])
+
+
+def _possible(template: Template, pooled: Pooled, rows: Rows, grid: Array) -> Array:
+    """The best guess; moved, if it makes some responses impossible and one parameter is to blame.
+
+    A lag that starts at or after the first sample does so under proportional error.
+    """
+    curve = Evaluator(pooled.graphs.curve, rows, compiled=False)
+    density = Density(pooled.graphs.density, rows, compiled=False)
+
+    def everyone(values: Array) -> Array:
+        return np.repeat(values[:, None, None], len(rows.counts), axis=1)
+
+    start = pooled.best(grid)
+    if np.isfinite(density(everyone(start))).all() or not np.isfinite(curve(everyone(start))).all():
+        return start
+    for factor in 2.0 ** np.array([-1, 1, -2, 2, -4, 4, -7, 7, -12, 12]):
+        for j, param in enumerate(template.params.values()):
+            moved = grid.copy()
+            moved[j] = param.working(factor * param.natural(grid[j]))
+            if param.estimate and np.isfinite(moved).all():
+                other = pooled.best(moved)
+                if (
+                    np.isfinite(pooled.loglik(other[:, None]))
+                    and np.isfinite(density(everyone(other))).all()
+                ):
+                    return other
+    return start
 
 
 def _grid(template: Template, natural: Mapping[str, object]) -> Array:

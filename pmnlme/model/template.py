@@ -11,10 +11,11 @@ from typing import Any, Self
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pmnlme.data.cells import listing
+from pmnlme.data.cells import Array, listing
 from pmnlme.model.params import Param
 
 type Starter = Callable[[pd.DataFrame], Mapping[str, ArrayLike]]
+type Mirror = Callable[..., Mapping[str, ArrayLike]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,7 @@ class Template:
     given: Mapping[str, Param | float]
     starter: Starter | None = None
     needs_doses: bool = True  # if it has a `doses` argument; an ODE can run without
+    mirror: Mirror | None = None
 
     def __post_init__(self) -> None:
         signature = inspect.signature(self.function).parameters
@@ -77,6 +79,35 @@ class Template:
         that fits the pooled data best is used.
         """
         return replace(self, starter=starter)
+
+    def with_mirror(self, mirror: Mirror) -> Self:
+        """The same curve, knowing that other values of its parameters give it too.
+
+        `mirror` takes arrays of natural values by name, and returns those that change, as in
+        ``lambda ka, V, CL: {"ka": CL / V, "V": CL / ka}``. A fit then tries both solutions. For a
+        curve with no self-starter it looks for them by itself.
+        """
+        if wrong := [
+            name for name in inspect.signature(mirror).parameters if name not in self.given
+        ]:
+            raise ValueError(f"The mirror takes {listing(wrong)}; there are {listing(self.given)}.")
+        return replace(self, mirror=mirror)
+
+    def mirrored(self, phi: Array) -> Array:
+        """The mirror images of working values (..., param); NaN where one is out of range."""
+        assert self.mirror is not None
+        natural = {
+            name: each.natural(phi[..., j]) for j, (name, each) in enumerate(self.params.items())
+        }
+        known = {**self.constants, **natural}
+        changed = self.mirror(
+            **{name: known[name] for name in inspect.signature(self.mirror).parameters}
+        )
+        image = phi.copy()
+        for j, (name, param) in enumerate(self.params.items()):
+            if name in changed:
+                image[..., j] = param.working(changed[name])
+        return image
 
     def __repr__(self) -> str:
         arguments = ", ".join(inspect.signature(self.function).parameters)

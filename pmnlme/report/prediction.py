@@ -15,7 +15,7 @@ from pmnlme.model.compiled import Density
 from pmnlme.model.graph import Graphs
 from pmnlme.model.model import Model
 from pmnlme.model.running import Seed, running
-from pmnlme.model.stencil import Scales
+from pmnlme.model.scales import Scales
 from pmnlme.report.results import Estimate, estimate, is_posterior, new_effects
 from pmnlme.report.targets import Targets
 

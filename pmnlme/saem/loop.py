@@ -7,7 +7,7 @@ import numpy as np
 from pmnlme.data.cells import Array
 from pmnlme.model.compiled import Density
 from pmnlme.model.running import Progress
-from pmnlme.model.stencil import Scales
+from pmnlme.model.scales import Scales
 from pmnlme.model.structure import Structure
 from pmnlme.saem.maximization import LinearUpdate, NewtonUpdate, Prior
 from pmnlme.saem.schedule import Schedule
@@ -47,12 +47,11 @@ def run_saem(
 ) -> tuple[State, Trace]:
     """Simulate, approximate and maximise until the iterates settle."""
     random, subjects = structure.random, len(structure.design)
-    linear, newton = LinearUpdate(structure), NewtonUpdate(structure, scales, n_curve)
+    linear, newton = LinearUpdate(structure, scales), NewtonUpdate(structure, scales, n_curve)
     coef, omega = start.coef.copy(), start.omega
     phi = structure.mean(coef)
     phi[..., random] = start.first
-    chains = Chains(density, random, phi, 2 * np.sqrt(np.einsum("rnjj->rnj", start.variance)), rng)
-    floor = 1e-8 * scales.unit[random] ** 2
+    chains = Chains(density, random, phi, start.variance, scales.directions(random)[0], rng)
 
     def current_mean() -> Array:
         mean = structure.mean(coef)[..., random]
@@ -70,8 +69,7 @@ def run_saem(
                 mean = current_mean()
             coef[:, linear.which] += linear.coefficient_step(chains.first - mean, precision)
             mean = current_mean()
-            least = schedule.cooling * np.einsum("rjj->rj", omega) * (burn_in is None) + floor
-            omega = linear.omega(chains, mean, prior, least)
+            omega = linear.omega(chains, mean, prior, schedule.cooling * omega * (burn_in is None))
         if len(newton.which) and iteration % schedule.newton_every == schedule.newton_every - 1:
             fall = -schedule.newton_every * np.log(schedule.cooling) / 2
             coef[:, newton.which] += newton.step(chains, gain, fall)

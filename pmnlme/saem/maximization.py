@@ -5,8 +5,9 @@ from typing import Protocol
 import numpy as np
 
 from pmnlme.data.cells import Array
-from pmnlme.model.stencil import Scales, differences
-from pmnlme.model.structure import Structure
+from pmnlme.model.scales import Scales
+from pmnlme.model.stencil import differences
+from pmnlme.model.structure import Structure, raise_variances
 from pmnlme.saem.simulation import Chains
 
 
@@ -24,12 +25,15 @@ class Prior(Protocol):
 class LinearUpdate:
     """Closed forms for the parameters with a random effect: least squares, then Omega."""
 
-    def __init__(self, structure: Structure) -> None:
+    def __init__(self, structure: Structure, scales: Scales) -> None:
         random = structure.random
+        self._moves = structure.effect_directions(scales)[0]
+        self._back, self._floor = np.linalg.inv(self._moves), 1e-8 * scales.unit[random] ** 2
         self.which = np.flatnonzero(np.isin(structure.owner, random))
         self.owner = np.searchsorted(random, structure.owner[self.which])
         self._design = structure.design[:, self.which]
         self._gram = self._design.T @ self._design
+        self._held = structure.held_omega[random]
         self._pattern = structure.pattern[np.ix_(random, random)]
 
     def coefficient_step(self, residual: Array, precision: Array) -> Array:
@@ -40,7 +44,7 @@ class LinearUpdate:
         return np.linalg.solve(information, score[..., None])[..., 0]
 
     def omega(self, chains: Chains, mean: Array, prior: Prior | None, least: Array) -> Array:
-        """The covariance of the random effects, with no variance under `least`."""
+        """The covariance of the random effects, with no variance under that of `least`."""
         first = chains.first
         eta = first - mean
         scatter = chains.second.sum(axis=1) - first.mT @ first + eta.mT @ eta
@@ -48,10 +52,13 @@ class LinearUpdate:
             omega = scatter * self._pattern / eta.shape[1]
         else:
             omega = (scatter * self._pattern + prior.scatter) / (eta.shape[1] + prior.freedom)
-        variance = np.einsum("rjj->rj", omega)
-        # The small inflation keeps a full matrix invertible when effects become collinear.
-        variance[:] = np.maximum(variance * (1 + 1e-4), least)
-        return omega
+        if self._held.any():
+            scale = np.where(
+                self._held, self._held / np.sqrt(np.einsum("rjj->rj", omega) + 1e-300), 1
+            )
+            omega *= scale[:, :, None] * scale[:, None]
+        lowest = np.einsum("rjk,jk->rj", self._back @ least, self._back) + self._floor
+        return raise_variances(omega, lowest, self._moves, self._back, 1e-4)
 
 
 class NewtonUpdate:
@@ -71,6 +78,7 @@ class NewtonUpdate:
         self._annealed = (structure.owner[self.which] >= n_curve) & (
             self.which < structure.n_typical
         )
+        self._axes = np.eye(len(structure.names))[:, self._params]
         self._scales, self._steps = scales, scales.steps()
         self.error = self._width.copy()  # a rough standard error of each coefficient
 
@@ -80,7 +88,7 @@ class NewtonUpdate:
         The residual's parameters drop by at most `fall`, which anneals them.
         """
         gradient, hessian = differences(
-            chains.density, chains.phi, chains.loglik, self._params, self._steps
+            chains.density, chains.phi, chains.loglik, self._axes, self._steps[self._params]
         )
         design, owner, width = self._design, self._owner, self._width
         score = (chains.narrow(gradient)[..., owner] * design).sum(axis=1) * width

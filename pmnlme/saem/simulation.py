@@ -18,8 +18,17 @@ class Chains:
     """
 
     def __init__(
-        self, density: Density, random: Array, phi: Array, spread: Array, rng: np.random.Generator
+        self,
+        density: Density,
+        random: Array,
+        phi: Array,
+        variance: Array,
+        moves: Array,
+        rng: np.random.Generator,
     ) -> None:
+        """The walks go along `moves` (columns), at first as far as `variance` suggests."""
+        back, self._moves = np.linalg.inv(moves), moves
+        spread = 2 * np.sqrt(np.abs(np.einsum("rnjk,jk->rnj", back @ variance, back)))
         self.density, self.random, self.rng = density, random, rng
         self.runs, self.count = len(phi), -(-_LEAST_DRAWS // phi.shape[1])
         self.phi = self.widen(phi)
@@ -57,11 +66,12 @@ class Chains:
             self._move(mean + draw, mean, precision, np.zeros(size), gain * (size == 1), hastings)
         elif size > 1:
             jump = self.rng.standard_normal(mean.shape) * self._length / size
+            jump = (self._moves @ jump.reshape(size, -1)).reshape(jump.shape)
             self._move(self.phi[self.random] + jump, mean, precision, np.zeros(size), 0.0)
         if size > 1 or self._turn % 3 != 1:
             which = self._turn % size
-            proposal = self.phi[self.random]
-            proposal[which] += self._length[which] * self.rng.standard_normal(mean.shape[1:])
+            jump = self._length[which] * self.rng.standard_normal(mean.shape[1:])
+            proposal = self.phi[self.random] + self._moves[:, which, None, None] * jump
             self._move(proposal, mean, precision, 0.7 * (np.arange(size) == which), gain)
 
     def _move(

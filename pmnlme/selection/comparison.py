@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
-from scipy.special import chdtrc
 
 from pmnlme.data.cells import listing
-from pmnlme.likelihood.maximum import maximize
+from pmnlme.likelihood.approach import maximize
+from pmnlme.likelihood.collapse import boundary_p_value
 from pmnlme.likelihood.result import Fit
 from pmnlme.model.running import Seed, running
 from pmnlme.model.structure import canonical
@@ -101,6 +101,8 @@ def random_effect_test(
         raise ValueError(
             f"{param!r} has no random effect to test; {listing(model.random_effects)} do."
         )
+    if model.params[param].omega is not None:
+        raise ValueError(f"omega[{param}] is held, so there is no variance to test. Estimate it.")
     if model.checked_priors.given or model.checked_priors.lkj:
         raise ValueError(
             "A likelihood-ratio test needs maximum likelihood: fit the model with no priors."
@@ -113,12 +115,11 @@ def random_effect_test(
         )[0]
     statistic = max(0.0, 2 * (fit.loglik - without.loglik))
     count = next(len(block) for block in model.blocks if dropped in block) - 1
-    tail = chdtrc(count, statistic) if count else 0.0
     # A statistic within the numerical error is the mixture's point mass at zero.
     felt = statistic > 2 * np.hypot(fit.loglik_se, without.error)
     found = {
         "statistic": statistic,
-        "p_value": (tail + chdtrc(count + 1, statistic)) / 2 if felt else 1.0,
+        "p_value": boundary_p_value(statistic, count) if felt else 1.0,
         "covariances": count,
         "loglik": fit.loglik,
         "loglik_without": without.loglik,

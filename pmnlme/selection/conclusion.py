@@ -4,27 +4,29 @@ from dataclasses import replace
 
 import numpy as np
 
+from pmnlme.likelihood.approach import approach
 from pmnlme.likelihood.fit import complete
-from pmnlme.likelihood.maximum import approach
 from pmnlme.model.candidates import Candidates
 from pmnlme.model.model import Model
 from pmnlme.model.running import Progress
 from pmnlme.model.structure import Structure
+from pmnlme.saem.exploration import Starts
 from pmnlme.selection.board import Board
 from pmnlme.selection.penalties import Choice
 from pmnlme.selection.result import Selection
 
 
 def conclude(board: Board, rng: np.random.Generator, progress: Progress) -> Selection:
-    """Settle the winner, and check its warm-started fit against SAEM from the model's starts."""
+    """Settle the winner, and check its warm-started fit against SAEM from its typical values."""
     candidates, best = board.candidates, board.settle()
     assert best.maximum is not None
     structure, density = best.maximum.structure, best.maximum.surface.density
     chosen = _model_of(candidates, best.choice, structure)
-    afresh, trace = approach(chosen, structure, density, chosen.starts, rng, progress)
+    starts = Starts(chosen, best.maximum.typical[None], chosen.starts[0])
+    afresh, trace = approach(chosen, structure, density, starts, rng, progress)
     if afresh.point.objective > best.maximum.point.objective + 1:
         best.maximum = max(best.maximum, afresh.polish(), key=lambda each: each.loglik)
-    fit = complete(chosen, best.maximum, trace)
+    fit = complete(chosen, replace(best.maximum, rivals=afresh.rivals), trace)
     if board.penalty.name == "ebic":
         paid = ~fit.charges.index.isin(candidates.model.structure().labels)
         fit = replace(fit, charges=fit.charges.assign(ebic=fit.charges["bic"] * paid))

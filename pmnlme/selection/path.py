@@ -140,8 +140,8 @@ class Path:
         """The MAP at these grid positions, from forward selection or else from `support`."""
         base, structure, random = self.base, self.base.structure, self.base.structure.random
         found = base.integrals
-        first = (found.mean + found.centre @ found.chol.T)[:, random]
-        factor = found.chol[random] @ found.factor
+        centre, root = found.conditional
+        first, factor = (found.mean + centre @ found.chol.T)[:, random], found.chol[random] @ root
         eta, effects, parts = first - found.mean[:, random], np.zeros_like(first), {}
         for param, setting in self.settings.items():
             j, space = np.searchsorted(random, param), setting.space

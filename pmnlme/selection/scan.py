@@ -13,7 +13,8 @@ import pandas as pd
 
 from pmnlme.data.cells import Array, listing, sort_labels, to_labels
 from pmnlme.data.design import Design
-from pmnlme.likelihood.maximum import ROUGH, Maximum, maximize
+from pmnlme.likelihood.approach import maximize
+from pmnlme.likelihood.maximum import ROUGH, Maximum
 from pmnlme.model.candidates import Candidates, describe_support
 from pmnlme.model.checkpoint import Checkpoint, digest
 from pmnlme.model.inclusion import Inclusion

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.data.cells import Array, listing
-from pmnlme.likelihood.maximum import ROUGH, Maximum, maximize
+from pmnlme.likelihood.approach import maximize
+from pmnlme.likelihood.maximum import ROUGH, Maximum
 from pmnlme.model.candidates import Candidates
 from pmnlme.model.inclusion import check_params, for_param, variances
 from pmnlme.model.model import Model

@@ -8,8 +8,9 @@ from itertools import combinations, islice
 import numpy as np
 
 from pmnlme.data.cells import listing
+from pmnlme.likelihood.approach import maximize
 from pmnlme.likelihood.criteria import CRITERIA
-from pmnlme.likelihood.maximum import ROUGH, maximize
+from pmnlme.likelihood.maximum import ROUGH
 from pmnlme.model.candidates import Candidates, Pair
 from pmnlme.model.model import Model
 from pmnlme.model.running import Seed, running
@@ -94,15 +95,19 @@ def stepwise(
 
 
 def _searched(model: Model, given: bool | Sequence[str]) -> list[int]:
-    """The parameters whose random effect is in question; never a known constant."""
+    """The parameters whose random effect is in question; never one that is known."""
     params = model.template.params
     if isinstance(given, bool | np.bool_):
         return [
-            j for j, each in enumerate(params.values()) if given and (each.estimate or each.random)
+            j
+            for j, each in enumerate(params.values())
+            if given and (each.estimate or each.random) and each.omega is None
         ]
     names = [given] if isinstance(given, str) else given
     if wrong := [name for name in names if name not in params]:
         raise ValueError(f"random_effects names {listing(wrong)}; there are {listing(params)}.")
+    if held := [name for name in names if params[name].omega is not None]:
+        raise ValueError(f"The omega of {listing(held)} is held, so it cannot be searched.")
     return [j for j, name in enumerate(params) if name in names]
 
 

@@ -1,0 +1,208 @@
+"""Find the highest maximum: SAEM from every start, then restarts on coarse quadrature nodes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pmnlme.data.cells import Array
+from pmnlme.likelihood.maximum import FINE, Maximum, Rival, with_all_modes
+from pmnlme.likelihood.newton import climb
+from pmnlme.likelihood.restarts import local_restarts, mirror_restart
+from pmnlme.likelihood.surface import Point, Surface
+from pmnlme.likelihood.surrogate import Surrogate
+from pmnlme.model.compiled import Density
+from pmnlme.model.model import Model
+from pmnlme.model.running import Progress
+from pmnlme.model.scales import Scales
+from pmnlme.model.structure import Structure, canonical
+from pmnlme.saem.exploration import Starts, explore
+from pmnlme.saem.loop import State, Trace, run_saem
+
+_CLEARLY = 5.0  # the log-likelihood by which swapped rates must win: a likelihood ratio of 150
+_NEAR = 10.0  # a lower maximum is worth naming if it is within this
+_APART = 12.0  # the squared distance, in standard errors, at which two maxima are not the same
+
+
+def maximize(
+    model: Model,
+    structure: Structure,
+    rng: np.random.Generator,
+    progress: Progress,
+    tolerance: float = FINE,
+) -> tuple[Maximum, Trace]:
+    """The maximum from the model's starts, with the SAEM iterates that led to it."""
+    rough, trace = approach(model, structure, model.density(), explore(model, rng), rng, progress)
+    return rough.polish(tolerance), trace
+
+
+def approach(
+    model: Model,
+    structure: Structure,
+    density: Density,
+    starts: Starts,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> tuple[Maximum, Trace]:
+    """Run SAEM from every start, climb on coarse nodes, and keep the best maximum."""
+    random, count = structure.random, len(structure.design)
+    points, n_curve = starts.points, len(model.template.params)
+    scales = Scales.measure(model.params, density, points[-1])
+    if any(param.transform == "identity" for param in model.template.params.values()):
+        scales = scales.with_ridges(starts.pooled.curve, points[-1, :n_curve])
+    typical = np.broadcast_to(points[:, None], (len(points), *structure.offset.shape))
+    coef = np.array([structure.project(mean) for mean in typical])
+    moves, width = structure.effect_directions(scales)
+    omega = np.tile(moves * width**2 @ moves.T, (len(points), 1, 1))
+    variance = np.repeat(omega[:, None] / 16, count, axis=1)
+    start = State(coef, omega, structure.mean(coef)[..., random], variance)
+    state, trace = run_saem(density, structure, scales, start, n_curve, rng, progress)
+
+    progress.show("Finishing on quadrature nodes")
+    shifts = rng.random(structure.offset.shape)
+    contest = _Contest(Surface(structure, density, scales, shifts, model.checked_priors), starts)
+    for run in range(len(points)):
+        omega = np.zeros(structure.pattern.shape)
+        omega[np.ix_(random, random)] = state.omega[run]
+        # A short chain understates the spread, and may not have moved at all.
+        variance = 1.3 * state.variance[run] + 0.2 * state.variance[run].mean(axis=0)
+        mean = structure.mean(state.coef[run])
+        near = Surrogate.from_moments(mean, omega, random, state.first[run], variance)
+        contest.enter(structure.pack(state.coef[run], omega), near)
+    run = contest.maxima.index(contest.highest)
+    if not np.isfinite(contest.highest.point.objective):
+        raise ValueError(
+            "The likelihood is zero or undefined wherever the fit went. Check the starts, and "
+            "that each parameter's transform keeps the curve defined."
+        )
+    contest.restart()
+    return contest.winner(), replace(trace, coef=trace.coef[:, run], omega=trace.omega[:, run])
+
+
+def _height(maximum: Maximum) -> float:
+    return maximum.point.objective + min(maximum.remaining, 0.5)
+
+
+class _Contest:
+    """Local maxima of one likelihood, on coarse nodes."""
+
+    def __init__(self, surface: Surface, starts: Starts) -> None:
+        self._surface, self._starts, self._mirror = surface, starts, starts.mirror(surface.scales)
+        self._levels = np.zeros(len(surface.shifts), dtype=int)
+        self.maxima: list[Maximum] = []
+
+    @property
+    def highest(self) -> Maximum:
+        return max(self.maxima, key=_height)
+
+    def enter(self, theta: Array, near: Surrogate, bar: float = -np.inf) -> Maximum:
+        """Climb from `theta`, unless that has no prospect of reaching `bar`."""
+        steps = self.highest.point.steps if self.maxima else self._surface.scales.steps()
+        self.maxima.append(self._climb(self._surface.at(theta, near, self._levels, steps), bar))
+        return self.maxima[-1]
+
+    def restart(self) -> None:
+        """Try the restarts of the highest maximum, for as long as that finds a higher one."""
+        best, n_curve = self._add_modes(self.highest), len(self._starts.model.template.params)
+        for _ in range(6):
+            # Until its subjects have their other modes too, a restart looks worse than it is.
+            slack, mirrored = best.point.integrals.lesser_modes, None
+            bar = _height(best) - _NEAR - slack
+            found = [
+                self.enter(*each, bar)
+                for each in local_restarts(self._surface, best.point, n_curve)
+            ]
+            if self._mirror and (image := mirror_restart(self._surface, best.point, self._mirror)):
+                mirrored = self.enter(*image, -np.inf if self._swapped(best) else bar)
+            for each in [*found, mirrored]:
+                lead = _height(each) - _height(best) if each else -np.inf
+                if each and (lead > -_CLEARLY - 2 * slack if slack > 0.1 else lead > _CLEARLY):
+                    self._add_modes(each)
+            near_tie = self.highest is mirrored and _height(mirrored) < _height(best) + _CLEARLY
+            if near_tie or _height(self.highest) < _height(best) + 0.5:
+                break
+            best = self.highest
+
+    def winner(self) -> Maximum:
+        """The highest maximum, unless it has swapped rates and is not clearly better for it."""
+        distinct: list[Maximum] = []
+        for each in sorted(self.maxima, key=_height, reverse=True):
+            if np.isfinite(each.point.objective) and all(_apart(each, x) for x in distinct):
+                distinct.append(each)
+        best = highest = distinct[0]
+        ordered = next((each for each in distinct if not self._swapped(each)), highest)
+        if ordered is not highest and (
+            self._starts.keep_order
+            or self._at_its_best(ordered, highest) > _height(highest) - _CLEARLY
+        ):
+            best = ordered
+        rivals = [
+            Rival(
+                _height(best) - _height(each),
+                each.values,
+                self._swapped(each) != self._swapped(best),
+            )
+            for each in distinct
+            if each is not best
+            and (each is ordered or (each.remaining < 1 and _height(each) > _height(best) - _NEAR))
+        ]
+        return replace(best, rivals=tuple(rivals))
+
+    def _at_its_best(self, ordered: Maximum, swapped: Maximum) -> float:
+        """The height of the starts' order, given any random effect that only the swap gives it.
+
+        If one rate varies between subjects and the other may not, swapping them also changes which
+        process varies. That is a case for another random effect, not for another order.
+        """
+        structure, params = ordered.structure, list(ordered.structure.params.values())
+        assert self._mirror is not None
+        change = (
+            np.abs(self._mirror(ordered.typical) - ordered.typical) / self._surface.scales.width
+        )
+        lacking = [
+            [j]
+            for j in np.flatnonzero(change > 0.1).tolist()
+            if params[j].estimate and j not in structure.random
+        ]
+        if (
+            not lacking
+            or not len(structure.random)
+            or _height(ordered) > _height(swapped) - _CLEARLY
+        ):
+            return _height(ordered)
+        wider = ordered.refit(structure.with_blocks(canonical([*structure.blocks, *lacking])))
+        return _height(ordered) + max(0, wider.loglik - ordered.loglik)
+
+    def _swapped(self, maximum: Maximum) -> bool:
+        """Whether the mirror takes this maximum the other way than it takes the preferred start."""
+        if self._mirror is None:
+            return False
+        points = np.array([maximum.typical, self._starts.preferred])
+        own, preferred = np.nan_to_num(self._mirror(points) - points) / self._surface.scales.width
+        return bool(own @ preferred < 0)
+
+    def _climb(self, point: Point, bar: float = -np.inf) -> Maximum:
+        top = climb(self._surface, point, self._levels, 0.5, noise=0.3, most=25, bar=bar)
+        found = top.point.integrals, np.nan, top.remaining, top.steps
+        return Maximum(self._surface, top.point, top.theta, self._levels, *found)
+
+    def _add_modes(self, maximum: Maximum) -> Maximum:
+        """Replace a maximum with the one that counts every mode of its subjects."""
+        at = self.maxima.index(maximum)
+        for _ in range(3):
+            before = self.maxima[at]
+            point = with_all_modes(self._surface, before.point, self._levels, self._mirror)
+            if point is not before.point:
+                self.maxima[at] = self._climb(point)
+            if _height(self.maxima[at]) < _height(before) + 1:
+                break
+        return self.maxima[at]
+
+
+def _apart(one: Maximum, other: Maximum) -> bool:
+    """Whether two maxima differ by more than a coarse climb leaves undone."""
+    structure = other.structure
+    (coef, chol), own = structure.unpack(one.point.theta), other.point.integrals.chol
+    # The sign of a column of the Cholesky factor means nothing.
+    chol *= np.sign(np.diag(chol[structure.random] * own[structure.random]))
+    move = np.append(coef, chol[structure.entries]) - other.point.theta
+    return bool(abs(move @ other.point.hessian @ move) > _APART)

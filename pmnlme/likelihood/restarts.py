@@ -1,0 +1,158 @@
+"""Places from which a climb might reach a higher maximum than the one that it is at.
+
+Newton's method cannot leave its hill. Four kinds of hill are common enough to try every time: the
+mirror image of the whole fit, another account of an outlying subject, a population that has
+gathered in one of several modes, as the phases of a rhythm can, and the next step of a
+likelihood that is a staircase in some parameter.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.special import chdtri
+
+from pmnlme.data.cells import Array
+from pmnlme.likelihood.modes import ascend, distances
+from pmnlme.likelihood.surface import Point, Surface
+from pmnlme.likelihood.surrogate import Surrogate
+from pmnlme.saem.exploration import Mirror
+
+type Restart = tuple[Array, Surrogate]  # theta, and what places its nodes
+
+_WIDER = 6.0  # by how much the population is widened, to let an outlying subject speak for itself
+_MOST_OUTLIERS = 4
+_LADDER = np.outer([1, -1], 2.0 ** np.arange(-10, 2)).ravel()  # in widths
+
+
+def mirror_restart(surface: Surface, point: Point, mirror: Mirror) -> Restart | None:
+    """The population of the subjects' mirror images, if most of them have one."""
+    phi, spread = _subjects(point)
+    image = mirror(phi)
+    turned = (mirror(phi[:, None] + 0.01 * spread.mT) - image[:, None]).mT / 0.01
+    valid = np.isfinite(turned).all(axis=(1, 2)) & np.isfinite(image).all(axis=1)
+    if valid.mean() < 0.5:
+        return None
+    image[~valid], turned[~valid] = image[valid].mean(axis=0), spread[~valid]
+    return _from_subjects(surface, image, turned[:, surface.structure.random])
+
+
+def local_restarts(surface: Surface, point: Point, n_curve: int) -> Iterator[Restart]:
+    """Other accounts of outlying subjects, one mode for all, and a higher step of a staircase."""
+    found, random, (phi, spread) = point.integrals, surface.structure.random, _subjects(point)
+    for subject, own, root in _other_accounts(
+        point, surface.structure.pattern[np.ix_(random, random)]
+    ):
+        moved, roots = phi.copy(), spread.copy()
+        moved[subject], roots[subject] = found.mean[subject] + found.chol @ own, found.chol @ root
+        yield _from_subjects(surface, moved, roots[:, random])
+    if found.lesser_modes > 0.5:
+        centre, factor = found.heaviest
+        middle = centre[np.argmin(np.abs(centre - np.median(centre, axis=0)).sum(axis=1))]
+        everyone, starts = np.arange(len(centre)), np.tile(middle, (len(centre), 1))
+        z, root, _ = ascend(found.density, found.mean, found.chol, everyone, starts, factor)
+        yield _from_subjects(surface, found.mean + z @ found.chol.T, found.chol[random] @ root)
+    if (theta := _higher_step(surface, point, phi, n_curve)) is not None:
+        yield theta, _unmoved(surface, point, theta)
+
+
+def _subjects(point: Point) -> tuple[Array, Array]:
+    """Each subject's working values at its heaviest mode, and a root of their covariance."""
+    found = point.integrals
+    centre, factor = found.heaviest
+    return found.mean + centre @ found.chol.T, found.chol @ factor
+
+
+def _from_subjects(surface: Surface, phi: Array, root: Array) -> Restart:
+    """The EM update from the subjects' values and roots (subject, effect, .) of their covariances."""
+    structure, random = surface.structure, surface.structure.random
+    coef = structure.project(phi)
+    mean, variance = structure.mean(coef), root @ root.mT
+    variance += np.diag(1e-12 * surface.scales.unit[random] ** 2)
+    eta, omega = (phi - mean)[:, random], np.zeros(structure.pattern.shape)
+    omega[np.ix_(random, random)] = eta.T @ eta / len(eta) + variance.mean(axis=0)
+    theta = structure.pack(coef, omega)
+    chol = structure.unpack(theta)[1]
+    return theta, Surrogate.from_moments(mean, chol @ chol.T, random, phi[:, random], variance)
+
+
+def _other_accounts(point: Point, pattern: Array) -> Iterator[tuple[int, Array, Array]]:
+    """Other modes of outlying subjects that could pay once Omega has adapted to them.
+
+    An outlier widens the variance that explains it, so at the present Omega no other explanation
+    can compete. With Omega profiled out, moving one subject gains the rise in its log-likelihood
+    less ``N / 2`` times that in the log-determinant of the scatter of the effects.
+    """
+    found = point.integrals
+    (centre, factor), (count, size) = found.heaviest, (len(found.mean), found.dimension)
+    if not size:
+        return
+    # Each distance is in the standard deviations of the other subjects.
+    squares = (centre**2 / (1 - centre**2 / count).clip(min=0.01)).sum(axis=1)
+    worst = np.argsort(-squares)[:_MOST_OUTLIERS]
+    if not len(outliers := worst[squares[worst] > chdtri(size, 0.01 / count)]):
+        return
+    starts = np.random.default_rng(0).normal(0, 3, (len(outliers), 8, size))
+    starts[:, 0] = centre[outliers]
+    starts = np.concatenate(
+        [starts, np.tile(np.vstack([4 * np.eye(size), -4 * np.eye(size)]), (len(outliers), 1, 1))],
+        axis=1,
+    )
+    owner = np.repeat(outliers, starts.shape[1])
+    wide = _WIDER * found.chol
+    z, root, height = ascend(
+        found.density,
+        found.mean,
+        wide,
+        owner,
+        starts.reshape(-1, size) / _WIDER,
+        factor[owner] / _WIDER,
+    )
+    loglik, z, root = height + (z**2).sum(axis=1) / 2, _WIDER * z, _WIDER * root
+    here = (found.mean + centre @ found.chol.T)[owner]
+    before = found.density.take(owner)(here.T[..., None])[:, 0]
+    change = z[:, :, None] * z[:, None] - centre[owner, :, None] * centre[owner, None]
+    scatter = (centre.T @ centre + (factor @ factor.mT).sum(axis=0)) * pattern
+    widening = np.linalg.slogdet(scatter + change * pattern)[1] - np.linalg.slogdet(scatter)[1]
+    gain = np.nan_to_num(loglik - before - count / 2 * widening, nan=-np.inf)
+    gain[distances(z - centre[owner], factor[owner]) < 4] = -np.inf
+    for subject in outliers:
+        best = np.argmax(np.where(owner == subject, gain, -np.inf))
+        if owner[best] == subject and gain[best] > -5:
+            yield subject, z[best], root[best]
+
+
+def _higher_step(surface: Surface, point: Point, phi: Array, n_curve: int) -> Array | None:
+    """Theta with better coefficients of the parameters that have no random effect, if any are.
+
+    A common change point has a likelihood that is flat between sampling times, with no slope to
+    follow. Moves of every length are tried with the subjects' values held.
+    """
+    structure, width, theta = surface.structure, surface.scales.width, point.theta.copy()
+    owner = structure.owner
+    flat = point.surrogate.informed * width**2 < 1e-3
+    tried = (owner < n_curve) & ~np.isin(owner, structure.random)
+    tried &= (np.arange(len(owner)) < structure.n_typical) | flat[owner]
+    values, ladder, moved = phi.T[..., None].copy(), np.append(0, _LADDER), False
+    for _ in range(20):
+        improved = False
+        for at in np.flatnonzero(tried):
+            trials = np.repeat(values, len(ladder), axis=2)
+            trials[owner[at]] += np.outer(structure.design[:, at], ladder * width[owner[at]])
+            total = surface.density(trials).sum(axis=0)
+            # At a smooth maximum only a move too short to matter can seem to gain.
+            if total[best := total.argmax()] > total[0] + 0.5 and (
+                flat[owner[at]] or abs(ladder[best]) > 0.1
+            ):
+                theta[at] += ladder[best] * width[owner[at]]
+                values, improved, moved = trials[..., best, None], True, True
+        if not improved:
+            break
+    return theta if moved else None
+
+
+def _unmoved(surface: Surface, point: Point, theta: Array) -> Surrogate:
+    """The point's surrogate as if made at `theta`, since a jump says nothing of the slope."""
+    near, structure = point.surrogate, surface.structure
+    return Surrogate(
+        structure.mean(structure.unpack(theta)[0]), near.omega, near.slope, near.weight
+    )
