@@ -115,10 +115,14 @@ def _mend(cell: str, name: object) -> str:
     return f"Correct it, or leave it blank if missing. If {name} is a factor, use C({name})."
 
 
-def to_labels(values: pd.Series | pd.Index) -> pd.Series:
-    """Labels as text in which 7, 7.0 and "7 " are the same; missing ones stay missing."""
+def to_labels(values: pd.Series | pd.Index, *, exact: bool = False) -> pd.Series:
+    """Labels as text in which 7, 7.0 and "7 " are the same; missing ones stay missing.
+
+    So are the composed and decomposed forms of a letter in Unicode, unless `exact`.
+    """
     codes, distinct = pd.factorize(np.asarray(values, dtype=object))
     text = pd.Series(distinct, dtype=object).astype("str").str.strip()
+    text = text if exact else text.str.normalize("NFC")
     text = text.str.replace(r"^(-?\d+)\.0*$", r"\1", regex=True).mask(text.isin(("", ".")))
     scientific = text.str.fullmatch(r"\d\.\d+[eE]\+\d+", na=False)
     text[scientific] = text[scientific].map(lambda cell: f"{float(cell):.15g}").astype("str")

@@ -1,25 +1,38 @@
 """Find a column wherever the user put it, with one value for each subject."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, column_of, listing, tidy, to_labels, unknown_column
+from pmnlme.data.alleles import ALLELES, alleles_of
+from pmnlme.data.cells import Array, column_of, is_text, listing, tidy, to_labels, unknown_column
+from pmnlme.data.genotypes import Genotypes
+from pmnlme.data.labels import fold, recode
+from pmnlme.data.missing import without_marks
 
-type Tables = pd.DataFrame | Sequence[pd.DataFrame] | None
+type Tables = pd.DataFrame | Genotypes | Sequence[pd.DataFrame | Genotypes] | None
 
 
 @dataclass(frozen=True, eq=False)
 class Covariates:
-    """The long table, with the subject number of each record, and the one-row-a-subject tables."""
+    """The long table, with the subject number of each record, and the one-row-a-subject tables.
+
+    `unobserved` holds the rows of `records` and of each of `tables` that are about subjects with no
+    observation, for whom a prediction may be asked. `verbatim` cells are taken as they stand, as
+    a file of format 1 was fitted: no mark is missing, text may be numbers, Unicode forms differ.
+    """
 
     subjects: pd.Index
     records: pd.DataFrame
     owner: Array
     tables: tuple[pd.DataFrame, ...]
+    unobserved: tuple[pd.DataFrame, ...]
+    alleles: str = ""
+    verbatim: bool = False
 
     def __contains__(self, name: object) -> bool:
         return any(name in table.columns for table in (self.records, *self.tables))
@@ -28,11 +41,34 @@ class Covariates:
         """The error for a name that no table holds."""
         return unknown_column(name, chain(self.records, *self.tables))
 
-    def by_subject(self, name: str) -> pd.Series:
+    def spelling(self, name: str) -> str:
+        """The name of a column in the Unicode form that its table has."""
+        if name.isascii() or name in self:
+            return name
+        alike = (x for x in chain(self.records, *self.tables) if fold(str(x)) == fold(name))
+        return str(next(alike, name))
+
+    def keep(self, columns: Collection[str | None]) -> Self:
+        """With only these of the subject tables' columns, and every record."""
+        tables, others = (
+            tuple(table.loc[:, table.columns.isin(columns)] for table in group)
+            for group in (self.tables, self.unobserved[1:])
+        )
+        alleles = alleles_of(self.alleles, columns)
+        return replace(
+            self, tables=tables, unobserved=(self.unobserved[0], *others), alleles=alleles
+        )
+
+    def cells(self, table: pd.DataFrame, name: str, levels: Collection[str] = ()) -> pd.Series:
+        """A covariate, blank wherever it is missing; `levels` are known not to be."""
+        column = tidy(column_of(table, name))
+        return column if self.verbatim else without_marks(column, levels)
+
+    def by_subject(self, name: str, levels: Collection[str] = ()) -> pd.Series:
         """The column with one value for each subject; several tables that hold it must agree."""
-        found = [tidy(column_of(table, name)) for table in self.tables if name in table.columns]
+        found = [self.cells(table, name, levels) for table in self.tables if name in table.columns]
         if name in self.records.columns:
-            found.append(self._collapse(name))
+            found.append(self._collapse(self.cells(self.records, name, levels)))
         if not found:
             raise self.unknown(name)
         if any(not to_labels(other).equals(to_labels(found[0])) for other in found[1:]):
@@ -51,10 +87,11 @@ class Covariates:
             f"{listing(self.subjects[where])}. Fill it in or leave those subjects out."
         )
 
-    def _collapse(self, name: str) -> pd.Series:
-        column = tidy(column_of(self.records, name))
-        filled = column.notna().to_numpy()
-        owner, codes = self.owner[filled], pd.factorize(column[filled])[0]
+    def _collapse(self, column: pd.Series) -> pd.Series:
+        name, filled = column.name, column.notna().to_numpy()
+        worded = is_text(column) or isinstance(column.dtype, pd.CategoricalDtype)
+        values = to_labels(column[filled]) if worded else column[filled]
+        owner, codes = self.owner[filled], pd.factorize(values)[0]
         present, first, inverse = np.unique(owner, return_index=True, return_inverse=True)
         changes = codes != codes[first][inverse]
         if changes.any():
@@ -119,39 +156,65 @@ def _check_no_other_labels(table: pd.DataFrame, subject: str, subjects: pd.Index
             )
 
 
-def match_tables(tables: Tables, subject: str, subjects: pd.Index) -> tuple[pd.DataFrame, ...]:
-    """Line each table up with `subjects`, by its subject column or else its index."""
+def as_tables(tables: Tables) -> list[pd.DataFrame]:
+    """The user's covariates as a list of tables, with their column names as text."""
     given = [] if tables is None else tables if isinstance(tables, list | tuple) else [tables]
-    matched = []
-    for table in given:
+    found = [each.table if isinstance(each, Genotypes) else each for each in given]
+    for table in found:
         if not isinstance(table, pd.DataFrame):
             raise ValueError(
-                "covariates must be a pandas DataFrame or a list of them, with one row for each "
-                f"subject; got {type(table).__name__}."
+                "covariates must be a pandas DataFrame, Genotypes or a list of them, with one row "
+                f"for each subject; got {type(table).__name__}."
             )
-        table = text_columns(table)
+    return [text_columns(table) for table in found]
+
+
+def take_alleles(tables: Sequence[pd.DataFrame]) -> str:
+    """Move the alleles out of these tables, which must be the caller's own copies."""
+    return " ".join(dict.fromkeys(t.attrs.pop(ALLELES) for t in tables if ALLELES in t.attrs))
+
+
+def match_tables(
+    tables: Sequence[pd.DataFrame],
+    subject: str,
+    subjects: pd.Index,
+    *,
+    ids: Mapping[str, str] | None = None,
+    exact: bool = False,
+) -> tuple[tuple[pd.DataFrame, ...], tuple[pd.DataFrame, ...]]:
+    """Line each table up with `subjects`, by its subject column or else its index.
+
+    Also returns each table's other rows. With `ids` the subjects are those of event records: 01 is
+    1, and a subject that the table lacks takes the row of its ID in `ids`.
+    """
+    matched, others = [], []
+    for table in tables:
         alike = table.columns[table.columns.str.lower() == subject.lower()]
         if subject not in table.columns and len(alike) == 1:
             table = table.rename(columns={alike[0]: subject})
         by_column = subject in table.columns
-        labels = to_labels(column_of(table, subject) if by_column else table.index)
+        labels = to_labels(column_of(table, subject) if by_column else table.index, exact=exact)
         if not by_column and isinstance(table.index, pd.RangeIndex) and table.index.name is None:
             _check_no_other_labels(table, subject, subjects)
-        wanted = labels.isin(subjects).to_numpy()
+        keys = subjects
+        if ids is not None:
+            labels = recode(labels, subjects)
+            keys = subjects.where(subjects.isin(labels), [ids.get(x, x) for x in subjects])
+        wanted = labels.isin(keys).to_numpy()
         if (twice := wanted & labels.duplicated().to_numpy()).any():
             raise ValueError(
                 f"A covariate table lists subjects {listing(labels[twice].unique())} more than "
                 "once. Keep one row for each subject."
             )
-        at = pd.Index(labels[wanted]).get_indexer(subjects)
+        at = pd.Index(labels[wanted]).get_indexer(keys)
         if (at < 0).any():
             source = f"column {subject!r}" if by_column else f"index (it has no {subject!r} column)"
             raise ValueError(
                 f"A covariate table lacks subjects {listing(subjects[at < 0])}. Its {source} "
                 f"holds {listing(chain(labels[~wanted], labels[wanted]))}."
             )
-        rows = (table.drop(columns=subject) if by_column else table).iloc[
-            np.flatnonzero(wanted)[at]
-        ]
-        matched.append(rows.set_axis(subjects))
-    return tuple(matched)
+        table = table.drop(columns=subject) if by_column else table
+        matched.append(table.iloc[np.flatnonzero(wanted)[at]].set_axis(subjects))
+        spare = ~wanted & (labels.notna() & ~labels.duplicated(keep=False)).to_numpy()
+        others.append(table.iloc[np.flatnonzero(spare)].set_axis(pd.Index(labels[spare])))
+    return tuple(matched), tuple(others)

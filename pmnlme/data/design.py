@@ -39,7 +39,10 @@ class Design:
         terms = pd.Index(names).astype("str")
         if terms.has_duplicates:
             raise ValueError(f"{listing(terms[terms.duplicated()])} is listed more than once.")
-        plain, block = covariates.numeric_block(terms)
+        # A term that was fitted as a factor or a formula is one still, whatever its column's type.
+        uncoded = np.flatnonzero(~terms.isin(list(coding or ())))
+        plain, block = covariates.numeric_block(terms[uncoded])
+        plain = uncoded[plain]
         widths = np.ones(len(terms), dtype=np.int64)
         owners, blocks, labels, formulas = [plain], [block], [terms[plain]], {}
         for position in np.setdiff1d(np.arange(len(terms)), plain, assume_unique=True):

@@ -1,6 +1,7 @@
 """NONMEM's event records: check them, and turn them into a dosing schedule."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -11,57 +12,83 @@ from pmnlme.data.doses import Schedule, expand_records
 
 _NUMERIC = ("TIME", "AMT", "EVID", "MDV", "CMT", "RATE", "DUR", "ADDL", "II", "SS")
 EVENT_COLUMNS = ("ID", "DV", "CENS", "LIMIT", "C", *_NUMERIC)
+DOSE_COLUMNS = ("AMT", "RATE", "DUR", "ADDL", "II", "SS")
 _UNSUPPORTED = {
-    r"DATE|DAT[123]": "Put the elapsed time in TIME, and drop it.",
-    r"TINF|INFDUR": "Call it DUR if it is the duration of the infusion.",
-    r"PCMT|CALL|CONT|L1|L2|ADM|ADMID|MDOSE|TAU|ALAG\d*": "Drop it if it does not matter.",
-    r"BLQ|BQL|BLOQ": "Call it CENS, with the limit in DV, or drop those rows and the column.",
+    r"TINF|INFDUR": "If it is the duration of the infusion, pass columns={{{name!r}: 'DUR'}}.",
+    r"PCMT|CALL|CONT|L1|L2|ADM|ADMID|MDOSE|TAU|ALAG\d*": (
+        "If it does not matter, drop it with columns={{{name!r}: None}}."
+    ),
+}
+# What other programs and people call NONMEM's columns.
+_SYNONYMS = {
+    "ID": r"U?SUBJ(ECT)?_?(ID)?|PATIENT|PAT|PID",
+    "TIME": r"T|TIM|TAFD|HOURS?|HR|DAY",
+    "DV": r"CONC\w*|OBS\w*|Y|CP|COBS|L?N?I?DV",
+    "AMT": r"AMOUNT|DOSE",
 }
 
 
+def event_names(table: pd.DataFrame, needed: Iterable[str] = ()) -> dict[str, str]:
+    """The table's spelling of each of NONMEM's columns that it has."""
+    upper = table.columns.str.upper()
+    reserved = upper.isin(EVENT_COLUMNS)
+    if (twice := upper.duplicated(keep=False) & reserved).any():
+        raise ValueError(f"The columns {listing(table.columns[twice])} mean the same. Keep one.")
+    names = dict(zip(upper[reserved], table.columns[reserved], strict=True))
+    if lacking := [key for key in needed if key not in names]:
+        mend = _renaming(table, [key for key in _SYNONYMS if key not in names])
+        raise ValueError(
+            f"{unknown_column(lacking[0], table.columns)} "
+            + (mend or f"To rename one, pass columns={{'its name': {lacking[0]!r}}}.")
+        )
+    return names
+
+
+def _renaming(table: pd.DataFrame, keys: Iterable[str]) -> str:
+    """Advice on the columns that may stand for `keys`, if there are any."""
+    upper = table.columns.str.upper()
+    guesses = {
+        name: key for key in keys for name in table.columns[upper.str.fullmatch(_SYNONYMS[key])][:1]
+    }
+    return f"If that is what they mean, pass columns={guesses}." if guesses else ""
+
+
+def _is_set(column: pd.Series) -> Array:
+    labels = to_labels(tidy(column)).str.lower()
+    return (labels.notna() & ~labels.isin(("0", "false", "n", "no"))).to_numpy()
+
+
+def check_flags(table: pd.DataFrame) -> None:
+    """Refuse amounts and flags under names that are not NONMEM's, which would go unread."""
+    names = event_names(table)
+    explained = np.zeros(len(table), dtype=bool)
+    for key in {"CENS", "MDV", "EVID", "AMT"}.intersection(names):
+        explained |= _is_set(table[names[key]])
+    for name, column in table.items():
+        if str(name).upper() == "AMOUNT" and "AMT" not in names:
+            raise ValueError(
+                f"There is no column 'AMT'. If {name!r} holds the doses, pass "
+                f"columns={{{name!r}: 'AMT'}}; if not, give it another name with columns=."
+            )
+        if (
+            re.fullmatch("BLQ|BQL|BLOQ", str(name).upper())
+            and (flagged := _is_set(column) & ~explained).any()
+        ):
+            flag = to_labels(column[flagged])[0]
+            raise ValueError(
+                f"Column {name!r} is not supported under that name. To censor the rows that it "
+                f"flags, with the limit in DV, pass columns={{{name!r}: 'CENS'}}. To leave them "
+                f'out, pass ignore="{name} == {flag if flag.isdigit() else repr(flag)}".'
+            )
+
+
 class Events:
-    """A table of event records, with its comment rows removed and its columns recognised."""
+    """Plain event records, as `EventReader` leaves them, and what each one is."""
 
     def __init__(self, table: pd.DataFrame) -> None:
-        if not isinstance(table, pd.DataFrame):
-            raise ValueError(
-                f"Event records must be a table or a path, not {type(table).__name__}."
-            )
-        table = table.rename(
-            columns=lambda name: re.sub(r"^\s*[#@]\s*(?=ID\s*$)", "", str(name), flags=re.I).strip()
-        )
-        upper = table.columns.str.upper()
-        if (twice := upper.duplicated(keep=False) & upper.isin(EVENT_COLUMNS)).any():
-            raise ValueError(
-                f"The columns {listing(table.columns[twice])} mean the same. Keep one."
-            )
-        self.names = {
-            key: name
-            for key, name in zip(upper, table.columns, strict=True)
-            if key in EVENT_COLUMNS
-        }
-        for key in ("ID", "TIME", "DV"):
-            if key not in self.names:
-                raise unknown_column(key, table.columns)
-        lead, comment = table.iloc[:, 0].astype("str").str.strip(), np.zeros(len(table), dtype=bool)
-        if upper[0] in EVENT_COLUMNS:
-            marks = (
-                r"[#@]|C( |$)" if upper[0] != "ID" or self._others_are_numbers(lead) else r"[#@]"
-            )
-            comment = lead.str.match(marks, na=False).to_numpy()
-        self.comments = int(comment.sum())
-        used = [name for key, name in self.names.items() if key != "C"]
-        blank = table[used].apply(tidy).isna().all(axis=1)
-        self.table = table[~(comment | blank.to_numpy())]
-        self._check_columns()
+        self.table, self.names = table, event_names(table, ("ID", "TIME", "DV"))
         self.values = {key: self._numbers(key) for key in _NUMERIC}
         self._classify()
-
-    @staticmethod
-    def _others_are_numbers(ids: pd.Series) -> bool:
-        """Whether a lone C among the IDs is a comment mark, and not a subject called C."""
-        others = ids[~ids.str.match(r"[#@]|C( |$)", na=True)]
-        return bool(pd.to_numeric(others, errors="coerce").notna().all())
 
     def _numbers(self, key: str) -> Array:
         return (
@@ -78,28 +105,47 @@ class Events:
                 f"Records {listing(rows.index)} (subjects {listing(subjects)}): {problem}"
             )
 
-    def _check_columns(self) -> None:
+    def check_nothing_is_lost(self) -> None:
+        """Refuse columns and flags that say something which the fit would not hear."""
         for name in self.table.columns:
             for pattern, mend in _UNSUPPORTED.items():
-                if (
-                    re.fullmatch(pattern, name.upper())
-                    and (to_labels(self.table[name]).dropna() != "0").any()
-                ):
-                    raise ValueError(f"Column {name!r} is not supported. {mend}")
+                if re.fullmatch(pattern, name.upper()) and _is_set(self.table[name]).any():
+                    raise ValueError(f"Column {name!r} is not supported. {mend.format(name=name)}")
+        wanted = self.samples & (self.values["MDV"] != 1)
+        censored = np.zeros(len(wanted), dtype=bool)
+        if "CENS" in self.names:
+            censored = wanted & _is_set(self.table[self.names["CENS"]])
+        self._refuse(
+            censored & ~self.seen,
+            f"CENS is set, but DV is missing. Put the limit in DV, or leave such rows out with "
+            f"ignore='{self.names.get('CENS')} != 0'.",
+        )
+
+    @property
+    def unused_responses(self) -> dict[str, int]:
+        """How many values of DV stand on records that are no observations; 0 is a filler."""
+        cells = tidy(self.table[self.names["DV"]][~self.samples])
+        filled = (cells.notna() & (pd.to_numeric(cells, errors="coerce") != 0)).to_numpy(bool)
+        dose = np.isin(self.evid[~self.samples], (1, 4))
+        return {
+            "DV on a dose record": int((filled & dose).sum()),
+            "DV on a record with EVID 2 or 3": int((filled & ~dose).sum()),
+        }
 
     def _classify(self) -> None:
         """Decide what each record is, and refuse those that are invalid or unsupported."""
         given, refuse = self.values, self._refuse
         v = {key: np.nan_to_num(values) for key, values in given.items()}
         refuse(to_labels(self.table[self.names["ID"]]).isna().to_numpy(), "ID is blank.")
-        refuse(np.isnan(given["TIME"]), "TIME is blank.")
+        refuse(np.isnan(given["TIME"]), "TIME is blank or missing.")
         endless = (v["SS"] > 0) & (v["AMT"] == 0) & (v["RATE"] > 0)
         evid = np.where(np.isnan(given["EVID"]), (v["AMT"] != 0) | endless, v["EVID"])
         dose = np.isin(evid, (1, 4))
         refuse(~np.isin(evid, range(5)), "EVID must be 0, 1, 2, 3 or 4.")
         refuse(~np.isin(v["MDV"], (0, 1)), "MDV must be 0 or 1.")
         refuse(~np.isin(v["SS"], (0, 1, 2)), "SS must be 0, 1 or 2.")
-        refuse(dose & np.isnan(given["AMT"]) & ~endless, "a dose needs an AMT.")
+        mend = "" if "AMT" in self.names else _renaming(self.table, ["AMT"])
+        refuse(dose & np.isnan(given["AMT"]) & ~endless, f"a dose needs an AMT. {mend}".strip())
         for key in ("AMT", "DUR", "ADDL", "II"):
             refuse(v[key] < 0, f"{key} is negative.")
         for key in ("AMT", "RATE", "DUR", "ADDL", "SS"):
@@ -141,8 +187,8 @@ class Events:
                 np.maximum(v["CMT"], 1),
             ]
         )
-        self._reset, self._steady = evid >= 3, v["SS"] == 1
-        self.samples = evid == 0
+        self._reset, self.starts = evid >= 3, (evid >= 3) | (v["SS"] == 1)
+        self.evid, self.samples = evid, evid == 0
         self.seen = self.samples & (v["MDV"] == 0)
         self.seen[self.seen] = ~np.isnan(to_numbers(self.table[self.names["DV"]][self.seen]))
         self._check_one_output()
@@ -155,7 +201,8 @@ class Events:
             if len(kinds := kinds[(kinds != "0") | (name.upper() != "CMT")].unique()) > 1:
                 raise ValueError(
                     f"The observations have {name} {listing(kinds)}, but several outputs are not "
-                    "supported. Keep the observations of one."
+                    "supported. Keep the observations of one, and leave the others out with "
+                    "ignore=."
                 )
 
     def schedule(self, kept: Array, owner: Array) -> tuple[Schedule, Array, Array]:
@@ -167,14 +214,8 @@ class Events:
             "with EVID 3 or 4.",
             self.table.iloc[kept],
         )
-        self._refuse(
-            (np.diff(kept, prepend=0) > 1) & ~fresh & self._reset[kept],
-            "this ID comes back after other subjects' records, which NONMEM takes for a new "
-            "subject. Give it a new ID, or keep each subject's records together.",
-            self.table.iloc[kept],
-        )
         additional, spacing = (np.nan_to_num(self.values[key][kept]) for key in ("ADDL", "II"))
-        opens = fresh | self._reset[kept] | self._steady[kept]
+        opens = fresh | self.starts[kept]
         schedule, period, last = expand_records(
             opens, owner, time, self._doses[kept], additional, spacing
         )

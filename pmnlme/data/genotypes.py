@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from pmnlme.data.alleles import ALLELES, read_alleles, write_alleles
 from pmnlme.data.cells import chunks, listing
 from pmnlme.data.limits import check_candidates
 
@@ -22,7 +23,8 @@ class Genotypes:
     ----------
     table
         Counts of the first allele: a row for each individual ID and a column for each marker.
-        Pass it to ``Data(covariates=)``.
+        Pass it to ``Data(covariates=)``. It carries the alleles in its ``attrs``, so that a
+        prediction counts the allele that was fitted.
     markers
         Each kept marker's chromosome, position and number of imputed calls.
     set_aside
@@ -32,6 +34,11 @@ class Genotypes:
     table: pd.DataFrame
     markers: pd.DataFrame
     set_aside: Mapping[str, str]
+
+    @property
+    def alleles(self) -> pd.DataFrame:
+        """Each marker's ``counted`` and ``other`` allele."""
+        return read_alleles(self.table.attrs.get(ALLELES, "")).reindex(self.table.columns)
 
     def __repr__(self) -> str:
         return (
@@ -45,7 +52,9 @@ def read_plink(path: str | PathLike[str], *, max_missing: float = 0.1) -> Genoty
     """Read PLINK 1 bed, bim and fam files, with the ``genotypes`` extra.
 
     Missing calls are replaced by the marker's mean. A marker with no name is called
-    ``chromosome:position``.
+    ``chromosome:position``. Markers that share a name have their place added to it, and then
+    their alleles and a number if need be. If individual IDs are unique only within families, every
+    subject is called ``family_individual``.
 
     Parameters
     ----------
@@ -64,22 +73,22 @@ def read_plink(path: str | PathLike[str], *, max_missing: float = 0.1) -> Genoty
         raise ValueError(f"max_missing is a share, from 0 to under 1, not {max_missing!r}.")
     prefix = str(path)[:-4] if Path(path).suffix in (".bed", ".bim", ".fam") else str(path)
     bed, bim, fam = (Path(f"{prefix}.{kind}") for kind in ("bed", "bim", "fam"))
-    people = _read_fields(fam)
-    places = _read_fields(bim)
+    people = _read_fields(fam, extra=True)
+    places = _read_fields(bim, extra=False)
     check_candidates(len(people), len(places))
     if bed.stat().st_size != (expected := 3 + len(places) * -(-len(people) // 4)):
         raise ValueError(
             f"{bed} has {bed.stat().st_size} bytes, but {len(people)} subjects and {len(places)} "
             f"markers need {expected}. It is cut off, or belongs to other bim and fam files."
         )
-    names = pd.Index(places[1].mask(places[1] == ".", places[0] + ":" + places[3]), name="marker")
-    subjects = pd.Index(people[1], name="subject")
-    for file, labels in ((bim, names), (fam, subjects)):
-        if labels.has_duplicates:
-            raise ValueError(
-                f"{file} lists {listing(labels[labels.duplicated()].unique())} more than once. "
-                "Give each its own name in the second field."
-            )
+    names = _marker_names(places)
+    labels = people[1] if people[1].is_unique else people[0] + "_" + people[1]
+    subjects = pd.Index(labels, name="subject")
+    if subjects.has_duplicates:
+        raise ValueError(
+            f"{fam} lists {listing(people[1][subjects.duplicated()].unique())} more than once in "
+            "a family. Give each its own name in the second field."
+        )
     with open_bed(bed, iid_count=len(subjects), sid_count=len(names)) as reader:
         calls = reader.read(dtype="int8")
 
@@ -101,16 +110,45 @@ def read_plink(path: str | PathLike[str], *, max_missing: float = 0.1) -> Genoty
         "imputed": missing,
     }
     table = pd.DataFrame(values, subjects, names[kept], copy=False)
+    table.attrs[ALLELES] = write_alleles(places[[4, 5]].set_axis(names)[kept])
     return Genotypes(table, pd.DataFrame(columns, names)[kept], reasons)
 
 
-def _read_fields(path: Path) -> pd.DataFrame:
-    fields = pd.read_csv(
-        path, sep=r"\s+", header=None, dtype="str", keep_default_na=False, encoding="utf-8-sig"
-    )
+def _read_fields(path: Path, *, extra: bool) -> pd.DataFrame:
+    """The six fields of each line; `extra` ones, such as further phenotypes, are passed over."""
+    problem = ValueError(f"{path} must have {'at least ' * extra}six fields on every line.")
+    try:
+        fields = pd.read_csv(
+            path,
+            sep=r"\s+",
+            header=None,
+            usecols=range(6) if extra else None,
+            dtype="str",
+            keep_default_na=False,
+            encoding="utf-8-sig",
+        )
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error}).") from None
+    except ValueError:
+        raise problem from None
     if fields.shape[1] != 6 or (fields[5].fillna("") == "").any():
-        raise ValueError(f"{path} must have six fields on every line.")
+        raise problem
     return fields
+
+
+def _marker_names(places: pd.DataFrame) -> pd.Index:
+    """A name of its own for each marker, which does not depend on the order of its alleles."""
+    place, named = places[0] + ":" + places[3], places[1] != "."
+    names = places[1].where(named, place)
+    names = names.mask(names.duplicated(keep=False) & named, names + ":" + place)
+    if not names.is_unique:
+        one, other = places[4], places[5]
+        alleles = (one + ":" + other).where(one < other, other + ":" + one)
+        names = names.mask(names.duplicated(keep=False), names + ":" + alleles)
+    while not names.is_unique:
+        copy = names.groupby(names).cumcount() + 1
+        names = names.mask(copy > 1, names + ":" + copy.astype("str"))
+    return pd.Index(names, name="marker")
 
 
 def principal_components(markers: Genotypes | pd.DataFrame, count: int = 5) -> pd.DataFrame:

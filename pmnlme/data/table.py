@@ -2,8 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from typing import Self
@@ -12,12 +11,23 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.data.cells import Array, column_of, listing, sort_labels, to_labels, to_numbers
-from pmnlme.data.covariates import Covariates, Tables, match_tables, text_columns
+from pmnlme.data.covariates import (
+    Covariates,
+    Tables,
+    as_tables,
+    match_tables,
+    take_alleles,
+    text_columns,
+)
 from pmnlme.data.doses import AMOUNT, COMPARTMENT, TIME, no_doses, single_doses
 from pmnlme.data.event_files import read_events
-from pmnlme.data.events import Events
+from pmnlme.data.event_reader import EventReader, plain_header
+from pmnlme.data.events import Events, check_flags
 from pmnlme.data.limits import check_size
+from pmnlme.data.missing import LeftOut, with_numbers, without_codes
 from pmnlme.data.rows import Rows
+
+_ROLES = {"subject": "ID", "time": "TIME", "response": "DV", "censored": "CENS", "limit": "LIMIT"}
 
 
 class Data:
@@ -37,23 +47,25 @@ class Data:
         -1 where it holds an upper limit, and 0 otherwise.
     covariates
         One table or a list of them, with one row for each subject, matched by label on the
-        subject column or else on the index.
+        subject column or else on the index. `Genotypes` stand for their table.
 
     Attributes
     ----------
     subjects : pandas.Index
         The subjects' labels as text, sorted.
     left_out : dict
-        How many ``"rows"`` had no response or were comments, and how many ``"subjects"`` had no
-        observation.
+        How many ``"rows"`` had no response or were commented out or ignored, how many
+        ``"subjects"`` had no observation, and any values of DV on records that are no
+        observations. ``left_out.reasons`` has a count for each reason.
     """
 
     subjects: pd.Index
     covariates: Covariates
     rows: Rows
     names: Mapping[str, str | None]
-    left_out: Mapping[str, int]
+    left_out: LeftOut
     events: bool = False  # whether the records are NONMEM's
+    reader: EventReader = EventReader()  # how they were read
     observed: Array  # the position in `covariates.records` of each row
 
     def __init__(
@@ -78,9 +90,24 @@ class Data:
         for name in (subject, time, response, censored):
             if name is not None:
                 column_of(table, name)
+        if censored is not None:
+            blank = table[np.isnan(to_numbers(table[response]))]
+            if len(lost := blank.index[np.nan_to_num(to_numbers(blank[censored])) != 0]):
+                raise ValueError(
+                    f"Rows {listing(lost)} are censored by {censored!r}, but {response!r} is "
+                    "missing. Put the limit there, or drop those rows."
+                )
+        tables = [with_numbers(each, _spellings(each, subject)) for each in as_tables(covariates)]
+        self._lay_out_table(with_numbers(table, [subject, time, response, censored]), tables)
+        self._check_some_are_measured()
+
+    def _lay_out_table(
+        self, table: pd.DataFrame, tables: Sequence[pd.DataFrame], verbatim: bool = False
+    ) -> None:
+        time, response = str(self.names["time"]), str(self.names["response"])
+        dose, censored = self.names["dose"], self.names["censored"]
         seen = ~np.isnan(to_numbers(table[response]))
-        self._index(table, seen, covariates)
-        self.left_out = {**self.left_out, "rows": int((~seen).sum())}
+        self._index(table, seen, tables, {"no response": int((~seen).sum())}, None, verbatim)
 
         times = self._complete(time)
         order = np.lexsort((times, self.covariates.owner[self.observed]))
@@ -98,35 +125,107 @@ class Data:
 
     @classmethod
     def from_nonmem(
-        cls, table_or_path: pd.DataFrame | str | PathLike[str], *, covariates: Tables = None
+        cls,
+        table_or_path: pd.DataFrame | str | PathLike[str],
+        *,
+        covariates: Tables = None,
+        columns: Mapping[str, str | None] | None = None,
+        ignore: str | Sequence[str] | None = None,
+        returning_ids: str | None = None,
+        date_order: str | None = None,
+        missing: float | Sequence[float] | None = -99,
     ) -> Self:
         """Read NONMEM-style event records from a table or a text file.
 
-        ID, TIME, DV, AMT, EVID, MDV, CMT, RATE, DUR, ADDL, II, SS, CENS and LIMIT have NONMEM's
-        meanings, in any letter case. Other columns can be used as covariates, and `covariates`
-        is as for `Data`.
+        ID, TIME, DV, AMT, EVID, MDV, CMT, RATE, DUR, ADDL, II, SS, CENS, LIMIT and DATE (or DAT1,
+        DAT2, DAT3) have NONMEM's meanings, in any letter case. Other columns can be used as
+        covariates. Dates and clock times become hours since the subject's first record.
+
+        Parameters
+        ----------
+        table_or_path
+            The records. Rows that are commented out with a C are left out and counted.
+        covariates
+            As for `Data`.
+        columns
+            New names for columns, such as ``{"CONC": "DV"}``. None drops a column.
+        ignore
+            A condition or a list of them, such as ``"BLQ == 1"`` or ``"BLQ.EQ.1"``. Rows that meet
+            any are left out and counted. A single character leaves out rows that start with it.
+        returning_ids
+            What an ID means that comes back after other subjects' records: ``"new"`` for another
+            subject, as in NONMEM, or ``"same"``. By default it is an error.
+        date_order
+            ``"mdy"``, ``"dmy"``, ``"ymd"`` or ``"ydm"``, in place of the order that the name of
+            the date column implies.
+        missing
+            The numbers that stand for a missing value, here and in `covariates`.
         """
-        table = (
-            read_events(table_or_path)
-            if isinstance(table_or_path, str | PathLike)
-            else table_or_path
+        reader = EventReader.checked(columns, ignore, returning_ids, date_order, missing)
+        source = table_or_path
+        if isinstance(source, str | PathLike):
+            source = read_events(source, reader.columns, reader.marks)
+        table = plain_header(source)
+        found = reader.resolve(table).clean(table, untyped=source is not table_or_path)
+        check_flags(found.table)
+        events, self = Events(found.table), cls.__new__(cls)
+        events.check_nothing_is_lost()
+        tables = []
+        for each in as_tables(covariates):
+            ids = _spellings(each, "ID")
+            tables.append(without_codes(with_numbers(each, ids), reader.missing, ids))
+        self._lay_out_events(events, tables, found.renamed)
+        self._check_some_are_measured()
+
+        own, unused = self.left_out, {k: n for k, n in events.unused_responses.items() if n}
+        rows, subjects = own["rows"] + sum(found.reasons.values()), own["subjects"] + found.subjects
+        self.reader, self.left_out = (
+            found.reader,
+            LeftOut(
+                {"rows": rows, "subjects": subjects, **unused},
+                {
+                    **found.reasons,
+                    **own.reasons,
+                    **unused,
+                    "subjects ignored whole": found.subjects,
+                },
+            ),
         )
-        events, self = Events(table), cls.__new__(cls)
+        return self
+
+    @classmethod
+    def _of_records(
+        cls,
+        records: pd.DataFrame,
+        names: Mapping[str, str | None] | None,
+        tables: Sequence[pd.DataFrame],
+        verbatim: bool,
+    ) -> Self:
+        """From records that have been read already, so that no rule of reading applies twice.
+
+        `names` gives the columns of a long table, and is None for event records.
+        """
+        self = cls.__new__(cls)
+        if names is None:
+            self._lay_out_events(Events(records), tables, None, verbatim)
+        else:
+            self.names = dict(names)
+            self._lay_out_table(records, tables, verbatim)
+        return self
+
+    def _lay_out_events(
+        self,
+        events: Events,
+        tables: Sequence[pd.DataFrame],
+        ids: Mapping[str, str] | None,
+        verbatim: bool = False,
+    ) -> None:
         check_size("observations", events.seen.sum())
-        roles = {
-            "subject": "ID",
-            "time": "TIME",
-            "response": "DV",
-            "censored": "CENS",
-            "limit": "LIMIT",
-        }
-        self.names = {role: events.names.get(key) for role, key in roles.items()} | {"dose": None}
+        self.names = {role: events.names.get(key) for role, key in _ROLES.items()} | {"dose": None}
         self.events = True
-        kept = self._index(events.table, events.seen, covariates)
-        self.left_out = {
-            **self.left_out,
-            "rows": int((events.samples & ~events.seen).sum()) + events.comments,
-        }
+        unseen, flagged = events.samples & ~events.seen, events.values["MDV"] == 1
+        reasons = {"no response": (unseen & ~flagged).sum(), "MDV is 1": (unseen & flagged).sum()}
+        kept = self._index(events.table, events.seen, tables, reasons, ids, verbatim)
         schedule, period, last = events.schedule(kept, self.covariates.owner)
         at = self.observed
         measured = events.values["TIME"][kept][at], self._complete(events.names["DV"])
@@ -134,12 +233,19 @@ class Data:
         self.rows = Rows(
             self.covariates.owner[at], *measured, *censoring, period[at], last[at], schedule
         )
-        return self
 
-    def _index(self, table: pd.DataFrame, seen: Array, covariates: Tables) -> Array:
+    def _index(
+        self,
+        table: pd.DataFrame,
+        seen: Array,
+        tables: Sequence[pd.DataFrame],
+        reasons: Mapping[str, int],
+        ids: Mapping[str, str] | None,
+        verbatim: bool,
+    ) -> Array:
         """Number the subjects that have an observation; return the records that are theirs."""
         subject = str(self.names["subject"])
-        labels = to_labels(table[subject])
+        labels = to_labels(table[subject], exact=verbatim)
         if (nameless := seen & labels.isna().to_numpy()).any():
             raise ValueError(
                 f"Column {subject!r} is blank in rows {listing(table.index[nameless])}."
@@ -148,14 +254,28 @@ class Data:
             raise ValueError(f"Column {self.names['response']!r} holds no observation.")
         self.subjects = sort_labels(labels[seen]).rename("subject")
         check_size("subjects", len(self.subjects))
-        self.left_out = {"subjects": labels.nunique() - len(self.subjects)}
+        idle = labels.nunique() - len(self.subjects)
+        self.left_out = LeftOut(
+            {"subjects": idle, "rows": sum(reasons.values())},
+            {**reasons, "subjects with no observation": idle},
+        )
         owner = self.subjects.get_indexer(pd.Index(labels))
         kept = np.flatnonzero(owner >= 0)
         kept = kept[np.argsort(owner[kept], kind="stable")]
-        tables = match_tables(covariates, subject, self.subjects)
-        self.covariates = Covariates(self.subjects, table.iloc[kept], owner[kept], tables)
+        table, *tables = (each.copy(deep=False) for each in (table, *tables))
+        alleles = take_alleles([table, *tables])
+        matched, others = match_tables(tables, subject, self.subjects, ids=ids, exact=verbatim)
+        unobserved = (table[(owner < 0) & labels.notna().to_numpy()], *others)
+        self.covariates = Covariates(
+            self.subjects, table.iloc[kept], owner[kept], matched, unobserved, alleles, verbatim
+        )
         self.observed = np.flatnonzero(seen[kept])
         return kept
+
+    def _check_some_are_measured(self) -> None:
+        if self.rows.censored.all():
+            flag = self.names["censored"]
+            raise ValueError(f"Column {flag!r} marks every observation as censored.")
 
     def _complete(self, name: str) -> Array:
         cells = column_of(self.table, name)
@@ -189,8 +309,6 @@ class Data:
                 f"Column {flag!r} must be 1 (below the limit), -1 (above it) or 0, but rows "
                 f"{listing(table.index[bad])} hold {listing(np.unique(flags[bad]))}."
             )
-        if flags.all():
-            raise ValueError(f"Column {flag!r} marks every observation as censored.")
         far = to_numbers(table[limit]) if limit else np.full(len(table), np.nan)
         if (bad := flags * (to_numbers(table[str(self.names["response"])]) - far) < 0).any():
             raise ValueError(
@@ -240,9 +358,8 @@ class Data:
 
     def keep(self, columns: Iterable[str]) -> Self:
         """The same data with only these of the subject tables' columns, and every record."""
-        other, wanted = copy.copy(self), [*columns, self.names["dose"]]
-        tables = tuple(table.loc[:, table.columns.isin(wanted)] for table in self.covariates.tables)
-        other.covariates = replace(self.covariates, tables=tables)
+        other = copy.copy(self)
+        other.covariates = self.covariates.keep([*columns, self.names["dose"]])
         return other
 
     @cached_property
@@ -268,8 +385,10 @@ class Data:
         if doses := len(self.rows.schedule.doses):
             text += f", {doses} doses"
         if any(self.left_out.values()):
-            text += (
-                f"; left out {self.left_out['rows']} rows and "
-                f"{self.left_out['subjects']} subjects with no observation"
-            )
+            text += f"; left out {self.left_out.describe()}"
         return text
+
+
+def _spellings(table: pd.DataFrame, subject: str) -> list[str]:
+    """The columns of a covariate table that may hold the subjects' labels."""
+    return list(table.columns[table.columns.str.lower() == subject.lower()])

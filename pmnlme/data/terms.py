@@ -2,6 +2,7 @@
 
 import ast
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, is_factor, listing, sort_labels, to_labels, to_numbers
+from pmnlme.data.cells import Array, is_factor, is_text, listing, sort_labels, to_labels, to_numbers
 from pmnlme.data.covariates import Covariates
+from pmnlme.data.labels import TRUTH, recode
 
 _FUNCTIONS: Mapping[str, Callable[[Array], Array]] = {
     "log": np.log,
@@ -22,7 +24,7 @@ _FUNCTIONS: Mapping[str, Callable[[Array], Array]] = {
     "abs": np.abs,
     "I": np.asarray,
 }
-_OPERATORS: Mapping[type, Callable[..., Array]] = {
+OPERATORS: Mapping[type, Callable[..., Array]] = {
     ast.Add: np.add,
     ast.Sub: np.subtract,
     ast.Mult: np.multiply,
@@ -49,7 +51,7 @@ class Term:
     def evaluate(self, covariates: Covariates) -> tuple[list[str], Array]:
         """The labels of the term's columns and their values, one row for each subject."""
         reading = _Reading(self, covariates)
-        if self.text in covariates:
+        if covariates.spelling(self.text) in covariates:
             return reading.column(self.text)
         tree = reading.parse()
         match tree:
@@ -60,7 +62,7 @@ class Term:
                 if len(rest) + len(named) > min(len(given), 1):
                     raise reading.unsupported(tree)
                 reference = reading.literal(given[0]) if given else None
-                return reading.factor(reading.read(reading.name(name)), reference)
+                return reading.factor(reading.read(reading.name(name), "levels"), reference)
             case ast.BinOp(left=left, op=ast.Add() | ast.Mult(), right=right) if all(
                 any(isinstance(node, ast.Name) for node in ast.walk(side)) for side in (left, right)
             ):
@@ -77,59 +79,124 @@ class Term:
         return [self.text], values[:, None].astype(float)
 
 
-class _Reading:
+class Formula(ABC):
+    """Arithmetic on columns, as terms and conditions share it."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self.quoted = text, re.findall(r"`([^`]*)`", text)
+        source = re.sub(r"`([^`]*)`", lambda m: f"_q{self.quoted.index(m[1])}_", text)
+        self.source = source.replace("^", "**").strip()
+
+    @abstractmethod
+    def values(self, name: str) -> Array:
+        """A column as numbers."""
+
+    @abstractmethod
+    def unsupported(self, node: ast.expr) -> ValueError:
+        """The error for a part that is not allowed."""
+
+    def name(self, node: ast.Name) -> str:
+        """The column that a name stands for."""
+        quoted = re.fullmatch(r"_q(\d+)_", node.id)
+        return self.quoted[int(quoted[1])] if quoted else node.id
+
+    def number(self, node: ast.expr) -> Array:
+        """The value of a part."""
+        match node:
+            case ast.Constant(value=int() | float() as value):
+                return np.asarray(float(value))
+            case ast.Name():
+                return self.values(self.name(node))
+            case ast.UnaryOp(op=op, operand=operand) if type(op) in OPERATORS:
+                return OPERATORS[type(op)](self.number(operand))
+            case (
+                ast.BinOp(left=left, op=sign, right=right)
+                | ast.Compare(left=left, ops=[sign], comparators=[right])
+            ) if type(sign) in OPERATORS:
+                return OPERATORS[type(sign)](self.number(left), self.number(right)) * 1.0
+            case ast.Call(
+                func=ast.Name(function) | ast.Attribute(ast.Name("np"), function),
+                args=[argument],
+                keywords=[],
+            ) if function in _FUNCTIONS:
+                return _FUNCTIONS[function](self.number(argument))
+        raise self.unsupported(node)
+
+
+class _Reading(Formula):
     """The evaluation of a term on one set of subjects."""
 
     def __init__(self, term: Term, covariates: Covariates) -> None:
-        self.text, self.learnt, self.covariates = term.text, term.learnt, covariates
-        self.columns = term.columns
-        self.quoted = re.findall(r"`([^`]*)`", self.text)
+        super().__init__(term.text)
+        self.learnt, self.columns, self.covariates = term.learnt, term.columns, covariates
 
-    def read(self, name: str) -> pd.Series:
+    def read(self, name: str, coding: str = "") -> pd.Series:
+        """A column, in which the levels learnt under the key `coding` are not missing."""
+        name = self.covariates.spelling(name)
         self.columns.add(name)
-        return self.covariates.by_subject(name)
+        return self.covariates.by_subject(name, self.learnt.get(coding, ()))
+
+    def values(self, name: str) -> Array:
+        column = self.read(name)
+        if is_text(column) and column.str.lower().isin(TRUTH).all():
+            column = column.str.lower().map(TRUTH)
+        return to_numbers(column)
 
     def parse(self) -> ast.expr:
-        source = re.sub(r"`([^`]*)`", lambda m: f"_q{self.quoted.index(m[1])}_", self.text)
         try:
-            return ast.parse(source.replace("^", "**").strip(), mode="eval").body
+            return ast.parse(self.source, mode="eval").body
         except SyntaxError:
-            if ":" in source:
+            if ":" in self.source:
                 raise ValueError(
                     f"There is no column {self.text!r}. For an interaction write I(a * b)."
                 ) from None
             raise self.covariates.unknown(self.text) from None
 
-    def name(self, node: ast.Name) -> str:
-        quoted = re.fullmatch(r"_q(\d+)_", node.id)
-        return self.quoted[int(quoted[1])] if quoted else node.id
-
     def literal(self, node: ast.expr) -> str:
         try:
-            return str(to_labels(pd.Index([ast.literal_eval(node)]))[0])
+            return str(self.labels(pd.Index([ast.literal_eval(node)]))[0])
         except ValueError:
             raise self.unsupported(node) from None
 
-    def column(self, name: str) -> tuple[list[str], Array]:
-        values = self.read(name)
-        if self.learnt.setdefault("factor", is_factor(values)):
-            return self.factor(values, None)
-        return [self.text], to_numbers(values)[:, None]
+    def labels(self, values: pd.Series | pd.Index) -> pd.Series:
+        return to_labels(values, exact=self.covariates.verbatim)
 
-    def factor(self, column: pd.Series, reference: str | None) -> tuple[list[str], Array]:
-        labels = to_labels(column)
-        if "levels" not in self.learnt:
-            found = sort_labels(labels)
-            if isinstance(column.dtype, pd.CategoricalDtype):
-                found = pd.Index(to_labels(column.cat.remove_unused_categories().cat.categories))
-            if reference is not None and reference not in found:
-                raise ValueError(f"{self.text!r} has no such level; it has {listing(found)}.")
-            self.learnt["levels"] = sorted(found, key=lambda level: level != reference)
-        base, *others = levels = self.learnt["levels"]
+    def column(self, name: str) -> tuple[list[str], Array]:
+        column, fitted = self.read(name, "levels"), "factor" in self.learnt
+        if self.learnt.setdefault("factor", is_factor(column)):
+            return self.factor(column, None)
+        values = self.values(name)
+        if is_text(column) and not fitted and not self.covariates.verbatim:
+            quoted = name if name.isidentifier() else f"`{name}`"
+            raise ValueError(
+                f"Column {name!r} holds numbers as text, such as {column.iloc[0]!r}, which is "
+                f"ambiguous. Write C({quoted}) for a factor. For a slope, write I({quoted}) or "
+                "turn the column into numbers with pandas.to_numeric."
+            )
+        return [self.text], values[:, None]
+
+    def coded(self, column: pd.Series, levels: list[str]) -> pd.Series:
+        """The column's labels as the fit spelt them, whatever their type."""
+        labels = recode(self.labels(column), levels)
         if len(new := labels[~labels.isin(levels)].unique()):
             raise ValueError(
                 f"{self.text!r} was fitted with {listing(levels)}, not {listing(new)}."
             )
+        return labels
+
+    def factor(self, column: pd.Series, reference: str | None) -> tuple[list[str], Array]:
+        if "levels" not in self.learnt:
+            found = sort_labels(self.labels(column))
+            if isinstance(column.dtype, pd.CategoricalDtype):
+                used = column.cat.remove_unused_categories().cat.categories
+                found = pd.Index(self.labels(used)).unique()
+            if reference is not None:
+                reference = recode(pd.Series([reference]), found)[0]
+                if reference not in found:
+                    raise ValueError(f"{self.text!r} has no such level; it has {listing(found)}.")
+            self.learnt["levels"] = sorted(found, key=lambda level: level != reference)
+        base, *others = levels = self.learnt["levels"]
+        labels = self.coded(column, levels)
         if not others:
             return [self.text], np.zeros((len(labels), 1), dtype=np.int8)
         codes = pd.Index(levels).get_indexer(pd.Index(labels))
@@ -138,41 +205,25 @@ class _Reading:
 
     def number(self, node: ast.expr) -> Array:
         match node:
-            case ast.Constant(value=int() | float() as value):
-                return np.asarray(float(value))
-            case ast.Name():
-                return to_numbers(self.read(self.name(node)))
-            case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
-                return _OPERATORS[type(op)](self.number(operand))
             case ast.Compare(
                 left=ast.Name() as name,
                 ops=[ast.Eq() | ast.NotEq() as test],
-                comparators=[ast.Constant(value=str() as level)],
+                comparators=[ast.Constant(value=str()) as word],
             ):
-                labels = to_labels(self.read(self.name(name))).to_numpy()
-                if not self.learnt.setdefault(ast.unparse(node), level in labels):
-                    raise ValueError(
-                        f"In {self.text!r}, the levels are {listing(pd.unique(labels))}."
-                    )
-                return _OPERATORS[type(test)](labels, level) * 1.0
-            case (
-                ast.BinOp(left=left, op=sign, right=right)
-                | ast.Compare(left=left, ops=[sign], comparators=[right])
-            ) if type(sign) in _OPERATORS:
-                return _OPERATORS[type(sign)](self.number(left), self.number(right)) * 1.0
+                column = self.read(self.name(name), key := ast.unparse(node))
+                levels = self.learnt.setdefault(key, list(self.labels(column).unique()))
+                if (level := recode(pd.Series([self.literal(word)]), levels)[0]) not in levels:
+                    raise ValueError(f"In {self.text!r}, the levels are {listing(levels)}.")
+                return OPERATORS[type(test)](self.coded(column, levels).to_numpy(), level) * 1.0
             case ast.Call(
-                func=ast.Name(function) | ast.Attribute(ast.Name("np"), function),
-                args=[argument],
-                keywords=[],
+                func=ast.Name("center" | "scale" as function), args=[argument], keywords=[]
             ):
-                if function in _FUNCTIONS:
-                    return _FUNCTIONS[function](self.number(argument))
-                if function in ("center", "scale"):
-                    values = self.number(argument)
+                values, key = self.number(argument), ast.unparse(node)
+                if key not in self.learnt:
                     spread = float(values.std(ddof=1)) if function == "scale" else 1.0
-                    kept = self.learnt.setdefault(ast.unparse(node), [float(values.mean()), spread])
-                    return (values - kept[0]) / kept[1]
-        raise self.unsupported(node)
+                    self.learnt[key] = [float(values.mean()), spread]
+                return (values - self.learnt[key][0]) / self.learnt[key][1]
+        return super().number(node)
 
     def unsupported(self, node: ast.expr) -> ValueError:
         return ValueError(

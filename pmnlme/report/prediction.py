@@ -6,17 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, chunks, listing
+from pmnlme.data.cells import chunks, listing
+from pmnlme.data.genotypes import Genotypes
 from pmnlme.data.table import Data
-from pmnlme.likelihood.individuals import Individuals
 from pmnlme.likelihood.population import Population
-from pmnlme.likelihood.quadrature import Integrals
-from pmnlme.model.compiled import Density
-from pmnlme.model.graph import Graphs
 from pmnlme.model.model import Model
 from pmnlme.model.running import Seed, running
-from pmnlme.model.scales import Scales
-from pmnlme.report.results import Estimate, estimate, is_posterior, new_effects
+from pmnlme.report.conditioning import condition
+from pmnlme.report.results import estimate, is_posterior, new_effects
 from pmnlme.report.targets import Targets
 
 _INTERVALS = ("confidence", "prediction", None)
@@ -24,7 +21,7 @@ _INTERVALS = ("confidence", "prediction", None)
 
 def predict(
     result: Any,
-    data: Data | pd.DataFrame | None = None,
+    data: Data | pd.DataFrame | Genotypes | None = None,
     *,
     times: Any = None,
     level: str = "population",
@@ -42,12 +39,14 @@ def predict(
         A `Fit`, a `Selection` or a posterior.
     data
         Where to predict: by default the fitted rows. A table has the fitted column names and
-        needs no response. Subjects of the fit keep the doses and covariates that it leaves out.
+        needs no response. Subjects that the fitted `Data` were told about keep the doses and
+        covariates that it leaves out.
     times
         Predict at these times for every subject, in place of the rows' own.
     level
         ``"population"`` sets the random effects to zero. ``"individual"`` uses each subject's
-        own: from the fit, else from a new subject's responses, else from the population.
+        own, given its responses in the fit and in `data`. One that is in both counts once, and a
+        new one at the time of a fitted one replaces it.
     interval
         ``"confidence"`` for the curve, ``"prediction"`` for a new observation (at the population
         level, of a new subject), or None. Both carry the uncertainty of the estimates.
@@ -71,9 +70,7 @@ def predict(
         known, eta = targets.known >= 0, np.zeros_like(mean[0])
         if level == "individual":
             eta[known] = found.eta[targets.known[known]]
-            informed, own = _new_subjects(
-                found, targets if times is None else Targets.read(found.point, data), mean[0]
-            )
+            informed, own = condition(found.point, targets, mean[0])
             if own is not None:
                 eta[informed] = own.mode - own.expected
         columns = {"estimate": model.curve(rows)((mean + eta).T)[:, 0]}
@@ -83,14 +80,14 @@ def predict(
         population, fitted = found.draws(draws, rng)
         phi = population.mean(targets.covariates)
         if level == "individual" or interval == "prediction":
-            effects = new_effects(population, len(known), draws, rng)
+            # Each interval is about one subject, so all can share their random numbers.
+            effects = np.repeat(new_effects(population, 1, draws, rng), len(known), axis=1)
             if level == "individual":
                 effects[:, known] = fitted[:, targets.known[known]]
                 if own is not None:
-                    noise = own.factor @ rng.standard_normal(
-                        (len(informed), own.factor.shape[2], draws)
-                    )
-                    effects[:, informed] = own.centre - mean[0, informed] + noise.transpose(2, 0, 1)
+                    noise = own.factor @ rng.standard_normal((own.factor.shape[2], draws))
+                    noise -= own.pull @ (phi - mean)[:, informed].transpose(1, 2, 0)
+                    effects[:, informed] = own.centre - own.expected + noise.transpose(2, 0, 1)
             phi += effects
         tails, bounds = [(1 - probability) / 2, (1 + probability) / 2], []
         for part in chunks(len(rows.time), max(1, draws // 4)):
@@ -102,36 +99,6 @@ def predict(
             progress.show("Intervals", part.start, len(rows.time))
         lower, upper = np.hstack(bounds)
         return targets.frame(**columns, lower=lower, upper=upper)
-
-
-def _new_subjects(
-    found: Estimate, targets: Targets, mean: Array
-) -> tuple[Array, Individuals | None]:
-    """The new subjects that come with responses, and what those say at the estimates."""
-    model, chol = found.model, found.point.chol[0]
-    rows = targets.rows.pick(
-        np.flatnonzero(targets.measured & (targets.known < 0)[targets.rows.subject])
-    )
-    informed = np.unique(rows.subject)
-    if not len(informed) or not chol.size:
-        return informed, None
-    rows, count, size = rows.take(informed), len(informed), chol.shape[1]
-    density = Density(Graphs(model.template, model.observation, rows).density, rows, compiled=False)
-    nodes = np.zeros((count, size)), np.tile(np.eye(size), (count, 1, 1))
-    integrals = Integrals(
-        density, np.random.default_rng(0).random((count, size)), mean[informed], chol, *nodes
-    )
-    for level in (0, 2):
-        integrals.evaluate(np.arange(count), np.full(count, level))
-    if len(lost := informed[~np.isfinite(integrals.loglik)]):
-        raise ValueError(
-            f"The responses of subjects {listing(targets.data.subjects[lost])} are impossible "
-            "under the model."
-        )
-    steps = Scales.measure(model.params, density, mean[informed].mean(axis=0)).steps()
-    return informed, Individuals.at(
-        model.structure(), integrals, steps, np.zeros((count, len(chol), len(chol)))
-    )
 
 
 def simulate(
@@ -177,13 +144,12 @@ def simulate(
             population, len(targets.known), replicates, rng
         )
         response, flags = targets.rows.censor(model.draw(targets.rows, phi, rng)[1], model.rows)
-    design = targets.data
-    records = design.covariates.records
+    records, names = targets.records, (data if isinstance(data, Data) else model.data).names
     table = records.iloc[np.tile(np.arange(len(records)), replicates)].reset_index(drop=True)
     for role, values in (("response", response), ("censored", flags)):
-        if (name := design.names[role] or model.data.names[role]) is not None:
+        if (name := names[role] or model.data.names[role]) is not None:
             column = np.full((replicates, len(records)), np.nan if role == "response" else 0)
-            column[:, design.observed] = values
+            column[:, targets.source] = values
             table[name] = column.ravel()
     return table.assign(
         **{

@@ -2,93 +2,26 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import xarray as xr
 
+from pmnlme.data.alleles import alleles_of
 from pmnlme.data.cells import listing
+from pmnlme.data.event_reader import EventReader
 from pmnlme.data.events import EVENT_COLUMNS
+from pmnlme.data.missing import LeftOut
 from pmnlme.data.table import Data
 from pmnlme.model.model import Model
 from pmnlme.model.params import Param
 from pmnlme.model.residual import Gaussian, Residual
 from pmnlme.model.template import Template
+from pmnlme.report.stored_table import pack, unpack
 
-_OTHER_COLUMNS = (
-    100  # of a table this narrow, even the columns that the model does not read are kept
-)
+_FORMAT = 2
+_OTHER_COLUMNS = 100  # of a table this narrow, even the columns that no term reads are kept
 _FIXED = ("transform", "bounds", "estimate")
-
-
-def _pack(table: pd.DataFrame) -> xr.Dataset:
-    """Any table, as a block of numbers and a block of text; its names are data, not netCDF's."""
-    nullable = [
-        at
-        for at, kind in enumerate(table.dtypes)
-        if kind.kind in "biuf" and not isinstance(kind, np.dtype)
-    ]
-    table = table.copy(deep=False)
-    for at in nullable:
-        column = table.iloc[:, at]
-        table.isetitem(at, column.astype("str" if column.hasnans else column.dtype.numpy_dtype))
-    numeric = np.array([kind.kind in "biuf" for kind in table.dtypes], dtype=bool)
-    text = table.loc[:, ~numeric]
-    layout = {
-        "columns": list(map(str, table.columns)),
-        "numeric": numeric.tolist(),
-        "types": [str(kind) for kind in table.dtypes[numeric]],
-        "levels": {
-            str(name): list(map(str, column.cat.categories))
-            for name, column in text.items()
-            if column.dtype == "category"
-        },
-    }
-    index = (
-        table.index.to_numpy()
-        if table.index.dtype.kind == "i"
-        else np.array(list(map(str, table.index)), dtype=object)
-    )
-    blocks = {
-        "numbers": (("row", "number"), table.loc[:, numeric].to_numpy(float, na_value=np.nan)),
-        "text": (("row", "word"), text.astype(object).astype("str").fillna("").to_numpy(object)),
-        "label": ("row", index),
-        "layout": ((), json.dumps(layout)),
-    }
-    # Labels such as 20-digit IDs do not survive as floats.
-    whole = [at for at, kind in enumerate(layout["types"]) if kind == "int64"]
-    blocks["integers"] = (
-        ("row", "integer"),
-        table.loc[:, numeric].iloc[:, whole].to_numpy(np.int64),
-    )
-    return xr.Dataset(blocks)
-
-
-def _unpack(node: xr.Dataset) -> pd.DataFrame:
-    layout = json.loads(node["layout"].item())
-    numbers, text, integers = (
-        iter(node[key].to_numpy().T) for key in ("numbers", "text", "integers")
-    )
-    types, columns = iter(layout["types"]), []
-    for name, numeric in zip(layout["columns"], layout["numeric"], strict=True):
-        if numeric:
-            kind, values = next(types), next(numbers)
-            columns.append(pd.Series(next(integers) if kind == "int64" else values.astype(kind)))
-        else:
-            words = pd.Series(next(text), dtype="str").replace("", np.nan)
-            columns.append(
-                words.astype(pd.CategoricalDtype(layout["levels"][name]))
-                if name in layout["levels"]
-                else words
-            )
-    table = (
-        pd.concat(columns, axis=1, keys=layout["columns"])
-        if columns
-        else pd.DataFrame(index=range(node.sizes["row"]))
-    )
-    return table.set_axis(node["label"].to_numpy())
 
 
 def _describe(params: Mapping[str, Param]) -> dict[str, Any]:
@@ -112,18 +45,30 @@ def model_groups(model: Model, candidates: Mapping[str, Iterable[str]]) -> dict[
     for name, each in terms.items():
         design = model.candidate_designs[name]
         read += design.take(design.terms.get_indexer(each)).columns_read
-    groups = {}
-    for at, table in enumerate([data.covariates.records, *data.covariates.tables]):
-        keep = table.columns.isin(read) | (table.shape[1] <= _OTHER_COLUMNS)
-        if data.events and not at:
-            keep |= table.columns.str.upper().isin(EVENT_COLUMNS)
-        groups[f"table_{at}"] = _pack(table.loc[:, keep])
+    groups, covariates, stored = {}, data.covariates, []
+    tables = [covariates.records, *covariates.tables]
+    for at, (table, others) in enumerate(zip(tables, covariates.unobserved, strict=True)):
+        needed = [
+            each.columns.isin(read)
+            | (each.columns.str.upper().isin(EVENT_COLUMNS) & (data.events and not at))
+            for each in (table, others)
+        ]
+        kept = table.loc[:, needed[0] | (table.shape[1] <= _OTHER_COLUMNS)]
+        groups[f"table_{at}"] = pack(kept)
+        stored += list(kept.columns)
+        if len(others) and needed[1].any():
+            groups[f"unobserved_{at}"] = pack(others.loc[:, needed[1]])
     spec = {
+        "format": _FORMAT,
         "template": model.template.name,
         "names": {role: name if name is None else str(name) for role, name in data.names.items()},
         "events": data.events,
         "left_out": {key: int(count) for key, count in data.left_out.items()},
-        "tables": len(groups),
+        "reasons": data.left_out.reasons,
+        "reader": asdict(data.reader),
+        "alleles": alleles_of(covariates.alleles, stored),
+        "verbatim": covariates.verbatim,
+        "tables": len(tables),
         "params": _describe(model.template.params),
         "constants": dict(model.template.constants),
         "residual": model.observation.name,
@@ -144,20 +89,28 @@ def model_groups(model: Model, candidates: Mapping[str, Iterable[str]]) -> dict[
 
 
 def read_spec(groups: Mapping[str, xr.Dataset]) -> dict[str, Any]:
-    """The stored choices."""
-    return json.loads(groups["model"]["spec"].item())
+    """The stored choices, in the present format."""
+    spec = json.loads(groups["model"]["spec"].item())
+    if spec.get("format", 1) == 1:
+        # Its cells were fitted as they stand, -99 and - among them, so they are read so again.
+        spec |= {"verbatim": True, "reader": {}, "alleles": "", "reasons": {}}
+    return spec
 
 
 def read_data(groups: Mapping[str, xr.Dataset]) -> Data:
     """The stored data."""
     spec = read_spec(groups)
-    records, *tables = (_unpack(groups[f"table_{at}"]) for at in range(spec["tables"]))
-    data = (
-        Data.from_nonmem(records, covariates=tables)
-        if spec["events"]
-        else Data(records, **spec["names"], covariates=tables)
+    records, *tables = whole = [unpack(groups[f"table_{at}"]) for at in range(spec["tables"])]
+    data = Data._of_records(
+        records, None if spec["events"] else spec["names"], tables, spec["verbatim"]
     )
-    data.left_out = spec["left_out"]
+    unobserved = tuple(
+        unpack(groups[name]) if (name := f"unobserved_{at}") in groups else table.iloc[:0]
+        for at, table in enumerate(whole)
+    )
+    data.covariates = replace(data.covariates, unobserved=unobserved, alleles=spec["alleles"])
+    data.left_out = LeftOut(spec["left_out"], spec["reasons"])
+    data.reader = EventReader(**spec["reader"])
     return data
 
 

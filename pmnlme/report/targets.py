@@ -6,11 +6,22 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, listing, to_labels, to_numbers
-from pmnlme.data.covariates import Covariates, text_columns
+from pmnlme.data.cells import Array, listing, sort_labels, to_numbers
+from pmnlme.data.covariates import Covariates
+from pmnlme.data.events import DOSE_COLUMNS, EVENT_COLUMNS, event_names
+from pmnlme.data.genotypes import Genotypes
 from pmnlme.data.rows import Rows
 from pmnlme.data.table import Data
 from pmnlme.likelihood.population import Population
+from pmnlme.model.model import Model
+from pmnlme.report.history import (
+    Records,
+    among_events,
+    start_times,
+    with_covariates,
+    with_every_route,
+)
+from pmnlme.report.request import Request
 
 
 @dataclass(frozen=True)
@@ -18,188 +29,178 @@ class Targets:
     """Rows to evaluate, with their subjects' covariates.
 
     `known` is each subject's number in the fitted data, or -1. `measured` marks the rows that
-    hold a real response. `order` puts the rows in the order that the user gave, under `index`.
+    hold a response from the user's table. `order` lists the rows that were asked for, as they go
+    under `index`. Row ``r`` comes from ``records.iloc[source[r]]``.
     """
 
-    data: Data
+    subjects: pd.Index
     rows: Rows
     covariates: Covariates | None  # None for the fitted subjects as they were
     known: Array
     measured: Array
     order: Array
     index: pd.Index
+    records: pd.DataFrame
+    source: Array
 
     @classmethod
     def read(
-        cls, population: Population, new: Data | pd.DataFrame | None, times: Any = None
+        cls, population: Population, new: Data | pd.DataFrame | Genotypes | None, times: Any = None
     ) -> Self:
         """The fitted rows, new data or a new table; at `times` for each subject if given."""
         model, old = population.model, population.model.data
-        if isinstance(new, pd.DataFrame):
-            targets = cls._from_table(population, new, times is not None)
-        elif new is None or isinstance(new, Data):
-            data = new or old
-            known, rows = old.subjects.get_indexer(data.subjects), model.rows_for(data)
-            covariates = None if new is None else data.covariates
-            targets = cls(
-                data,
-                rows,
-                covariates,
-                known,
-                np.ones(data.n_obs, bool),
-                np.arange(data.n_obs),
-                data.table.index,
-            )
+        if new is None and times is None:
+            every, subjects = np.arange(old.n_obs), np.arange(old.n_subjects)
+            places = old.table.index, old.covariates.records, old.observed
+            return cls(old.subjects, model.rows, None, subjects, every < 0, every, *places)
+        if times is not None:
+            times = to_numbers(pd.Series(np.atleast_1d(times), name="times"))
+            if not len(times) or np.isnan(times).any():
+                raise ValueError("times must hold numbers.")
+        chosen = [name for each in population.designs.values() for name in each.columns_read]
+        wanted = list(dict.fromkeys([*model.columns_read, *chosen]))
+        dose = [str(old.names["dose"])] if old.names["dose"] else []
+        if new is None:
+            new = pd.DataFrame({old.names["subject"]: old.subjects})
+        if isinstance(new, Data):
+            request = Request.from_data(new, old, [*wanted, *dose])
+        elif isinstance(new, pd.DataFrame | Genotypes):
+            table = new.table if isinstance(new, Genotypes) else new
+            request = Request.from_table(table, old, [*wanted, *dose], times is None)
         else:
             raise ValueError(f"New data must be a DataFrame or a Data, not {type(new).__name__}.")
-        return targets if times is None else targets._at(times)
-
-    def _at(self, times: Any) -> Self:
-        times = to_numbers(pd.Series(np.atleast_1d(times), name="times"))
-        if not len(times) or np.isnan(times).any():
-            raise ValueError("times must hold numbers.")
-        count = len(self.known)
-        rows = at_times(
-            self.rows,
-            self.data.subjects,
-            np.repeat(np.arange(count), len(times)),
-            np.tile(times, count),
-        )
-        order = np.arange(len(rows.time))
-        return replace(
-            self, rows=rows, measured=order < 0, order=order, index=pd.RangeIndex(len(order))
-        )
+        return cls._complete(model, request, wanted, times)
 
     @classmethod
-    def _from_table(cls, population: Population, table: pd.DataFrame, any_time: bool) -> Self:
-        model, old = population.model, population.model.data
-        subject, time, response = (str(old.names[role]) for role in ("subject", "time", "response"))
+    def _complete(
+        cls, model: Model, request: Request, wanted: list[str], times: Array | None
+    ) -> Self:
+        old, events = model.data, request.events
+        subject, time, response = (str(request.names[x]) for x in ("subject", "time", "response"))
+        labels = request.table[subject]
+        subjects = sort_labels(labels.iloc[request.asked] if times is None else labels)
+        if not len(subjects):
+            raise ValueError("The table has no row to predict at. Add some, or give times=.")
+        known = old.subjects.get_indexer(subjects)
+        given = Records.read(
+            request.table, subjects.get_indexer(pd.Index(labels)), time, response, events
+        )
         wanted = [
-            *model.columns_read,
-            *(name for each in population.designs.values() for name in each.columns_read),
+            name
+            for name in dict.fromkeys([*wanted, *filter(None, [request.names["dose"]])])
+            if name not in (subject, time, response)
+            and not (events and name.upper() in set(EVENT_COLUMNS) - {"C"})
+            and not any(name in each for each in request.tables)
         ]
-        wanted += filter(None, [old.names["dose"]])
-        index, table = table.index, _respell(table, [*wanted, *filter(None, old.names.values())])
-        records = old.events and "AMT" in table.columns.str.upper()
-        if subject not in table:
-            table[subject] = (
-                [f"new {at + 1}" for at in table.index] if any_time and not records else "new"
-            )
-        if any_time and time not in table:
-            table[time] = 0.0
-        if any_time and records:
-            # A regimen needs no observation, but a subject of `Data` does.
-            last = table.drop_duplicates(subject, keep="last")[[subject, time]]
-            table = pd.concat([table, last]).sort_index(kind="stable").reset_index(drop=True)
-            index = table.index
-        given = (
-            to_numbers(table[response]).copy() if response in table else np.full(len(table), np.nan)
-        )
-        table[response] = np.nan_to_num(given)
-        for name in filter(table.__contains__, (old.names["censored"], old.names.get("limit"))):
-            table[name] = np.where(np.isnan(given), np.nan, to_numbers(table[name]))
+        past = Records.fitted(old, subjects, wanted)
 
-        # Subjects of the fit bring along whatever the table leaves out.
-        labels = to_labels(table[subject])
-        lacking = [name for name in dict.fromkeys(wanted) if name not in table]
-        familiar = labels.isin(old.subjects).all()
-        if lacking and not familiar:
-            raise ValueError(
-                f"New subjects {listing(labels[~labels.isin(old.subjects)].unique())} need the "
-                f"columns {listing(lacking)}."
+        records = _samples(request, given, times, len(subjects))
+        if np.isnan(records["time"]).any():
+            blank = records["asked"][np.isnan(records["time"])]
+            rows = (
+                request.index[blank]
+                if times is None
+                else records["source"][np.isnan(records["time"])]
             )
-        borrowed = (
-            pd.DataFrame({name: old.covariates.by_subject(name) for name in lacking})
-            if lacking
-            else None
+            raise ValueError(f"Column {time!r} is blank in rows {listing(rows)}.")
+        if events:
+            records = _with_doses(records, given, past, old, subjects, wanted)
+        table, tables = with_covariates(records, given, past, old, subjects, wanted)
+        table[subject], table[time] = subjects[records["subject"]], records["time"]
+        table[response] = np.nan_to_num(records["response"])
+        table = _plain_samples(table, records, request)
+        if events and "doses" in model.template.columns:
+            table = with_every_route(table, old)
+        data = Data._of_records(
+            table,
+            None if events else request.names,
+            [*request.tables, *tables],
+            old.covariates.verbatim,
         )
-        if records:
-            flags = [name for name in table if name.upper() == "MDV"]
-            given[
-                np.any(
-                    [to_numbers(table[name]) == 1 for name in flags]
-                    or [np.zeros(len(table), bool)],
-                    axis=0,
-                )
-            ] = np.nan
-            data = Data.from_nonmem(table.drop(columns=flags), covariates=borrowed)
-        else:
-            censored = old.names["censored"] if old.names["censored"] in table else None
-            data = Data(
-                table,
-                subject=subject,
-                time=time,
-                response=response,
-                dose=old.names["dose"],
-                censored=censored,
-                covariates=borrowed,
-            )
-        known = old.subjects.get_indexer(data.subjects)
-        if old.events and not records and len(old.rows.schedule.doses):
-            if not familiar:
-                raise ValueError(
-                    "New subjects need their dose records: give AMT, as in the fitted data."
-                )
-            dosed = at_times(old.rows, old.subjects, known[data.rows.subject], data.rows.time)
-            data.rows = replace(
-                data.rows, period=dosed.period, last=dosed.last, schedule=dosed.schedule
-            )
-        position = data.table.index.to_numpy()
-        order = np.argsort(position)
+
+        rows, facts = data.rows, records.facts.loc[data.table.index]
+        schedule = rows.schedule
+        origin = schedule.origin.copy()
+        first = np.searchsorted(schedule.subject, np.arange(len(subjects)))
+        origin[first] = start_times(records, given, old, known, events)
+        last = rows.last
+        if events:
+            last = np.where(facts["free"], schedule.given_by(rows.period, rows.time), last)
+        data.rows = replace(rows, last=last, schedule=replace(schedule, origin=origin))
+
+        asked = facts["asked"].to_numpy()
+        order = np.argsort(asked)[(asked < 0).sum() :]
+        # As in `Data`, the user's records are sorted by subject.
+        shown = given["source"][np.argsort(given["subject"], kind="stable")]
         return cls(
-            data,
+            data.subjects,
             model.rows_for(data),
             data.covariates,
             known,
-            ~np.isnan(given[position]),
+            facts["response"].notna().to_numpy(),
             order,
-            index[position[order]],
+            request.index if times is None else pd.RangeIndex(len(order)),
+            request.shown.iloc[shown],
+            pd.Index(shown).get_indexer(pd.Index(facts["source"])),
         )
 
     def frame(self, **columns: Array) -> pd.DataFrame:
-        """Values for each row, beside its subject and time."""
-        place = {"subject": self.data.subjects[self.rows.subject], "time": self.rows.time}
+        """Values for the rows that were asked for, beside their subjects and times."""
+        place = {"subject": self.subjects[self.rows.subject], "time": self.rows.time}
         return pd.DataFrame(place | columns).iloc[self.order].set_axis(self.index)
 
 
-def _respell(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-    """A fresh table in which these names are found even in another case, or in the index."""
-    table = text_columns(table)
-    spelling = {name.lower(): name for name in names if name not in table}
-    table = table.reset_index(drop=str(table.index.name).lower() not in spelling)
-    return table.rename(
-        columns=lambda name: name if name in names else spelling.get(name.lower(), name)
-    )
+def _samples(request: Request, given: Records, times: Array | None, subjects: int) -> Records:
+    """The rows to evaluate. `asked` is a row's place in the answer, or -1 if it only informs."""
+    if times is None:
+        rows = pd.Index(given["source"]).get_indexer(pd.Index(request.asked))
+        return given.take(rows).assign(asked=np.arange(len(rows)), made=False)
+    grid = given.assign(time=np.nan_to_num(given["time"])).at(times, subjects)
+    measured = given.take(~np.isnan(given["response"])).assign(asked=-1, made=False)
+    return Records.join([grid.assign(asked=np.arange(len(grid.facts)), made=True), measured])
 
 
-def at_times(rows: Rows, labels: pd.Index, subject: Array, time: Array) -> Rows:
-    """Rows of the same subjects and doses at other times; data columns carry forward.
-
-    A time that a row already has keeps that row's place among the doses. Any other follows a
-    dose that is given at the same time.
-    """
-    same, origin = np.diff(rows.subject) == 0, rows.schedule.origin
-    if (
-        restarts := same & (np.diff(rows.period) > 0) & (origin[rows.period[1:]] < rows.time[:-1])
-    ).any():
+def _with_doses(
+    samples: Records,
+    given: Records,
+    past: Records,
+    old: Data,
+    subjects: pd.Index,
+    wanted: list[str],
+) -> Records:
+    """The samples among each subject's doses and resets: the table's, or else those of the fit."""
+    own = np.unique(given["subject"][np.isin(given["evid"], (1, 3, 4))])
+    parts = [given.take(np.isin(given["subject"], own))]
+    if old.events:
+        borrowed = past.take(~np.isin(past["subject"], own))
+        # A column that a table of subjects gives anew is not wanted from the fit.
+        columns = borrowed.table.columns
+        read = columns.isin(wanted) | columns.str.upper().isin(EVENT_COLUMNS)
+        parts.append(replace(borrowed, table=borrowed.table.loc[:, read]))
+    history = Records.join(parts).assign(made=False)
+    undosed = ~np.isin(np.arange(len(subjects)), history["subject"])
+    if undosed.any() and len(old.rows.schedule.doses) and "AMT" not in event_names(given.table):
         raise ValueError(
-            "Time starts again within subjects "
-            f"{listing(labels[np.unique(rows.subject[1:][restarts])])}, "
-            "so a time alone is ambiguous. Pass event records."
+            f"New subjects need their dose records: give AMT for {listing(subjects[undosed])}, as "
+            "in the fitted data."
         )
-    pairs = np.dtype([("subject", np.int64), ("time", float)])
+    place = pd.Index(parts[0]["source"]).get_indexer(pd.Index(samples["source"]))
+    samples = samples.assign(place=np.where((place < 0) | samples["made"], np.nan, place))
+    return among_events(samples, history, subjects)
 
-    def latest(owner: Array, when: Array) -> Array:
-        """The subject's last entry at or before each time, or else its first."""
-        found = np.searchsorted(
-            np.rec.fromarrays([owner, when], pairs),
-            np.rec.fromarrays([subject, time], pairs),
-            side="right",
-        )
-        return np.maximum(found - 1, np.searchsorted(owner, subject))
 
-    period = latest(rows.schedule.subject, origin)
-    picked = rows.pick(latest(rows.subject, rows.time))
-    same = picked.time == time
-    last = np.where(same, picked.last, rows.schedule.given_by(period, time))
-    return replace(picked, time=time, period=np.where(same, picked.period, period), last=last)
+def _plain_samples(table: pd.DataFrame, records: Records, request: Request) -> pd.DataFrame:
+    """The table with every sample an observation, which is censored only if it was measured."""
+    names = event_names(table) if request.events else {"CENS": request.names["censored"]}
+    unmeasured = np.isnan(records["response"])
+    blanked = dict.fromkeys(("CENS", "LIMIT"), unmeasured)
+    blanked |= dict.fromkeys((*DOSE_COLUMNS, "CMT"), records["made"])
+    for key, where in blanked.items():
+        if (name := names.get(key)) is not None:
+            table[name] = to_numbers(table[name].mask(where))
+    if request.events:
+        for name in table.filter(regex="(?i)^(DVID|YTYPE)$"):
+            table[name] = table[name].mask(records["made"])
+        table[str(names.get("EVID", "EVID"))] = records["evid"]
+        table[str(names.get("MDV", "MDV"))] = 0
+    return table

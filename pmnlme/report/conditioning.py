@@ -1,0 +1,119 @@
+"""What the responses in a table to predict say about its subjects' random effects."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from pmnlme.data.cells import Array, listing
+from pmnlme.data.rows import Rows
+from pmnlme.likelihood.individuals import Individuals
+from pmnlme.likelihood.population import Population
+from pmnlme.likelihood.quadrature import Integrals
+from pmnlme.model.compiled import Density
+from pmnlme.model.graph import Graphs
+from pmnlme.model.model import Model
+from pmnlme.model.stencil import Scales
+from pmnlme.report.targets import Targets
+
+
+def condition(point: Population, targets: Targets, mean: Array) -> tuple[Array, Individuals | None]:
+    """The subjects that come with new responses, and their distributions at the estimates.
+
+    A subject of the fit keeps its fitted responses, under the doses and covariates that they had.
+    """
+    model, chol = point.model, point.chol[0]
+    new, old = _evidence(targets, model.rows)
+    informed = np.unique(targets.rows.subject[new])
+    if not len(informed) or not chol.size:
+        return informed, None
+    rows, known = targets.rows.pick(new).take(informed), targets.known[informed]
+    density = Density(Graphs(model.template, model.observation, rows).density, rows, compiled=False)
+    earlier = model.rows.pick(old)
+    if len(returning := np.flatnonzero(np.isin(known, earlier.subject))):
+        before = Density(model.graphs.density, earlier.take(known[returning]), compiled=False)
+        shift = point.mean()[0, known[returning]] - mean[informed[returning]]
+        density = _WithEarlier(density, before, returning, shift)
+    own = _integrate(model, density, mean[informed], chol, targets.subjects[informed])
+    # The share of a change in the population's mean that the subject's data undo.
+    pull = (chol @ chol.T - own.factor @ own.factor.mT) @ _inverse(chol @ chol.T)
+    return informed, replace(own, pull=pull)
+
+
+def _integrate(
+    model: Model, density: Density, mean: Array, chol: Array, labels: pd.Index
+) -> Individuals:
+    """The conditional distributions of subjects with this log-likelihood and these means."""
+    count, size = len(mean), chol.shape[1]
+    nodes = np.zeros((count, size)), np.tile(np.eye(size), (count, 1, 1))
+    # Every subject has the same lattice, so that its answer does not depend on the others.
+    shifts = np.tile(np.random.default_rng(0).random(size), (count, 1))
+    integrals = Integrals(density, shifts, mean, chol, *nodes)
+    for level in (0, 2):
+        integrals.evaluate(np.arange(count), np.full(count, level))
+    if len(lost := labels[~np.isfinite(integrals.loglik)]):
+        raise ValueError(
+            f"The responses of subjects {listing(lost)} are impossible under the model."
+        )
+    steps = Scales.measure(model.params, density, mean.mean(axis=0)).steps()
+    weight = np.zeros((count, len(chol), len(chol)))
+    return Individuals.at(model.structure(), integrals, steps, weight)
+
+
+def _inverse(omega: Array) -> Array:
+    """The pseudo-inverse of a covariance matrix, whatever the units of its parameters."""
+    sd = np.sqrt(np.diag(omega))
+    scale = np.outer(*[np.where(sd > 0, sd, 1)] * 2)
+    return np.linalg.pinv(omega / scale, 1e-10, hermitian=True) / scale
+
+
+def _evidence(targets: Targets, fitted: Rows) -> tuple[Array, Array]:
+    """The table's rows whose responses are new, and the fitted rows that still count.
+
+    A response that the fit has already is not new. A new one replaces any at its time that the
+    table does not repeat.
+    """
+    measured = np.flatnonzero(targets.measured)
+    rows = targets.rows.pick(measured)
+    earlier = np.flatnonzero(np.isin(fitted.subject, targets.known[rows.subject]))
+
+    def keys(subject: Array, rows: Rows) -> pd.MultiIndex:
+        # Rounded, as a table may have been through a file since the fit.
+        parts = [subject, rows.time.round(8), rows.response.astype(np.float32), rows.censored]
+        replicate = pd.Series(subject).groupby(parts).cumcount()
+        return pd.MultiIndex.from_arrays([*parts, replicate.to_numpy()])
+
+    new, old = (
+        keys(targets.known[rows.subject], rows),
+        keys(fitted.subject[earlier], fitted.pick(earlier)),
+    )
+    fresh = ~new.isin(old)
+    replaced = old.droplevel([2, 3, 4]).isin(new[fresh].droplevel([2, 3, 4])) & ~old.isin(new)
+    return measured[fresh], earlier[~replaced]
+
+
+class _WithEarlier(Density):
+    """A log-likelihood to which the subjects `returning` add that of their fitted rows.
+
+    The random effects are shared, but the covariates may have changed, which moves the parameters
+    of the fitted rows by `shift`.
+    """
+
+    def __init__(self, new: Density, earlier: Density, returning: Array, shift: Array) -> None:
+        super().__init__(new.graph, new.rows, compiled=False)
+        self._new, self._earlier, self._returning, self._shift = new, earlier, returning, shift
+
+    def __call__(self, phi: Array) -> Array:
+        values = self._new(phi)
+        values[self._returning] += self._earlier(phi[:, self._returning] + self._shift.T[..., None])
+        return values
+
+    def take(self, subjects: Array) -> Density:  # type: ignore[override]
+        at, new = (
+            pd.Index(self._returning).get_indexer(pd.Index(subjects)),
+            self._new.take(subjects),
+        )
+        if not len(returning := np.flatnonzero(at >= 0)):
+            return new
+        at = at[returning]
+        return _WithEarlier(new, self._earlier.take(at), returning, self._shift[at])

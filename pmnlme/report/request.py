@@ -1,0 +1,167 @@
+"""A table to predict, read as the fitted data were: in their names, labels and alleles."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from pmnlme.data.alleles import align
+from pmnlme.data.cells import Array, column_of, listing, tidy, to_labels, to_numbers
+from pmnlme.data.covariates import take_alleles, text_columns
+from pmnlme.data.event_reader import plain_header
+from pmnlme.data.events import EVENT_COLUMNS, Events, check_flags, event_names
+from pmnlme.data.labels import fold, recode
+from pmnlme.data.missing import with_numbers
+from pmnlme.data.table import Data
+
+
+@dataclass(frozen=True)
+class Request:
+    """Plain records, numbered from 0, whose subject column holds labels in the fit's spelling.
+
+    `asked` lists the records to predict, in the order of the answer, under `index`. The response
+    is a number on the records that hold a real one, and NaN on the rest. `shown` is the same
+    records with all the user's columns.
+    """
+
+    table: pd.DataFrame
+    tables: Sequence[pd.DataFrame]  # with one row for each subject
+    names: Mapping[str, str | None]
+    events: bool
+    asked: Array
+    index: pd.Index
+    shown: pd.DataFrame
+
+    @classmethod
+    def from_data(cls, new: Data, old: Data, wanted: Sequence[str]) -> Self:
+        """The observations of other data."""
+        covariates, names = new.covariates, dict(new.names)
+        subjects = _subjects(
+            pd.Series(new.subjects), covariates.records[str(names["subject"])], old
+        )
+        table, *tables = (
+            _respell(each, wanted) for each in (covariates.records, *covariates.tables)
+        )
+        table = table.reset_index(drop=True)
+        table[str(names["subject"])] = subjects.array[covariates.owner]
+        response = np.full(len(table), np.nan)
+        response[new.observed] = new.rows.response
+        table[str(names["response"])] = response
+        # A long table with no dose of its own holds more samples of whatever was fitted.
+        events = new.events or (old.events and names["dose"] is None)
+        if events and not new.events:
+            roles = {"subject": "ID", "time": "TIME", "response": "DV", "censored": "CENS"}
+            moves = {names[role]: key for role, key in roles.items() if names[role]}
+            unmeant = table.columns.str.upper().isin(EVENT_COLUMNS) & ~table.columns.isin(moves)
+            table = table.loc[:, ~unmeant].rename(columns=moves)
+        elif not events:
+            names["dose"] = names["dose"] or old.names["dose"]
+        tables = [each.set_axis(pd.Index(subjects, name="subject")) for each in tables]
+        request = cls(
+            table, tables, names, events, new.observed, new.table.index, covariates.records
+        )
+        return request._narrowed(old, wanted, covariates.alleles)
+
+    @classmethod
+    def from_table(cls, given: pd.DataFrame, old: Data, wanted: Sequence[str], timed: bool) -> Self:
+        """The rows of a table, which needs no response; and no time unless it is `timed`."""
+        subject, time, response = (str(old.names[role]) for role in ("subject", "time", "response"))
+        table = text_columns(given)
+        alleles = take_alleles([table])
+        table = plain_header(table) if old.events else table
+        spelt = [*wanted, *filter(None, old.names.values())]
+        table = _with_index(table, [*spelt, *old.reader.columns], subject)
+        renamed = {fold(name) for name in old.reader.rename(table.iloc[:0])}
+        dosed = old.events and "amt" in renamed
+        if fold(subject) not in renamed:
+            apart = not timed and not dosed
+            table[subject] = [f"new {at + 1}" for at in table.index] if apart else "new"
+        if not timed and fold(time) not in renamed:
+            table[time] = 0.0
+        if old.events:
+            # Rows are left out of records like the fitted ones, but never of a list of times.
+            whole = not dosed and fold(response) not in renamed
+            table = old.reader.clean(table, subjects=known_labels(old), whole=whole).table
+        table = _respell(table, spelt)
+        index, shown = given.index[table.index], table.reset_index(drop=True)
+        table = with_numbers(shown, [subject, time, response])
+        labels = to_labels(column_of(table, subject), exact=True)
+        if labels.isna().any():
+            raise ValueError(
+                f"Column {subject!r} is blank in rows {listing(index[labels.isna()])}."
+            )
+        table[subject] = _subjects(labels, table[subject], old)
+        table[time] = to_numbers(column_of(table, time))
+        if response not in table:
+            table[response] = shown[response] = np.nan
+        for name in filter(table.__contains__, (old.names["censored"], old.names.get("limit"))):
+            table[name] = table[name].mask(tidy(table[response]).isna())
+        asked = seen = np.ones(len(table), dtype=bool)
+        if old.events:
+            events = Events(table)
+            asked, seen = events.samples, events.seen
+            check_flags(table[seen])
+            events.check_nothing_is_lost()
+        table[response] = to_numbers(table[response].mask(~seen))
+        names = {
+            **old.names,
+            "censored": old.names["censored"] if old.names["censored"] in table else None,
+        }
+        request = cls(table, [], names, old.events, np.flatnonzero(asked), index[asked], shown)
+        return request._narrowed(old, wanted, alleles)
+
+    def _narrowed(self, old: Data, wanted: Sequence[str], alleles: str) -> Self:
+        """With only the columns that are read, and markers counted as in the fit."""
+        table, names = self.table, self.names
+        if self.events:
+            fitted = event_names(old.covariates.records) if old.events else {}
+            table = table.rename(
+                columns={name: fitted.get(key, key) for key, name in event_names(table).items()}
+            )
+            own = event_names(table)
+            names = {"subject": own["ID"], "time": own["TIME"], "response": own["DV"], "dose": None}
+            wanted = [*wanted, *own.values(), *table.filter(regex="(?i)^(DVID|YTYPE)$")]
+        read = [*wanted, *names.values()]
+        table, *tables = (
+            align(each.loc[:, each.columns.isin(read)], alleles, old.covariates.alleles)
+            for each in (table, *self.tables)
+        )
+        return replace(self, table=table, tables=tables, names=names)
+
+
+def known_labels(data: Data) -> pd.Index:
+    """The subjects that the data were told about, with or without an observation."""
+    records, *tables = data.covariates.unobserved
+    idle = to_labels(records[str(data.names["subject"])], exact=data.covariates.verbatim)
+    others = [pd.Index(each, dtype="str") for each in (idle, *(table.index for table in tables))]
+    return data.subjects.append(others).unique()
+
+
+def _subjects(labels: pd.Series, column: pd.Series, old: Data) -> pd.Series:
+    """The labels as the fit spells them. 01 is 1 only where one table holds numbers, not text."""
+    fitted = old.covariates.records[str(old.names["subject"])]
+    numbers = old.events or any(each.dtype.kind in "iuf" for each in (column, fitted))
+    known = known_labels(old)
+    labels = recode(labels, known, numbers=numbers)
+    return labels.where(labels.isin(known), to_labels(labels))
+
+
+def _with_index(table: pd.DataFrame, names: Sequence[str], subject: str) -> pd.DataFrame:
+    """The table numbered from 0, with those levels of its index that are `names` as columns."""
+    present, table = set(map(fold, table.columns)), table.copy(deep=False)
+    for at, level in enumerate(table.index.names):
+        # Genotypes and principal components call their index "subject".
+        name = subject if level == "subject" else str(level)
+        if fold(name) in set(map(fold, names)) - present:
+            table[name] = table.index.get_level_values(at)
+    return table.reset_index(drop=True)
+
+
+def _respell(table: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+    """The table with these names found even in another letter case or Unicode form."""
+    exact, spelling = set(names), {fold(name): name for name in names if name not in table}
+    if not spelling:
+        return table
+    return table.rename(columns=lambda x: x if x in exact else spelling.get(fold(x), x))
