@@ -67,14 +67,14 @@ def test_labels_that_begin_with_c_are_subjects(read, labels):
 
 def test_a_block_that_may_be_a_subject_or_a_comment(read):
     text = PLAIN + "C2,0,50,.\nC2,1,0,999\n"
-    with pytest.raises(ValueError, match="may be a subject.*ignore='C'"):
+    with pytest.raises(ValueError, match=r"may be a subject.*ignore='C'"):
         read(text)
     assert_plain(read(text, ignore="C"))
 
 
 def test_an_id_that_comes_back(read):
     text, weights = PLAIN + "1,24,100,.\n1,25,0,9\n", pd.DataFrame({"ID": [1, 2], "WT": [60, 70]})
-    with pytest.raises(ValueError, match="'1' come back.*returning_ids='new'.*='same'"):
+    with pytest.raises(ValueError, match=r"'1' come back.*returning_ids='new'.*='same'"):
         read(text)
     assert read(text, returning_ids="same").rows.counts.tolist() == [3, 2]
     data = read(text, returning_ids="new", covariates=weights)
@@ -106,7 +106,7 @@ def test_minus_99_is_a_missing_covariate(read, term):
         read(coded.to_csv(index=False)),
         read(table.drop(columns="WT").to_csv(index=False), **apart),
     ):
-        with pytest.raises(ValueError, match="'WT' is missing.*'3', '8'"):
+        with pytest.raises(ValueError, match=r"'WT' is missing.*'3', '8'"):
             nl.Model(line, data, covariates={"a": [term]})
 
 
@@ -120,14 +120,14 @@ def test_minus_99_is_like_a_blank(read):
         nl.Model(line.replace(b=nl.Param(1, random=False)), data, covariates={"a": ["WT"]})
     )
     assert estimates(result)["beta[a, WT]"] == pytest.approx(0.014, abs=3e-4)
-    with pytest.raises(ValueError, match="'WT' is missing|need the columns 'WT'"):
+    with pytest.raises(ValueError, match=r"'WT' is missing|need the columns 'WT'"):
         nl.predict(result, pd.DataFrame({"WT": [-99]}), times=1)
     assert read(text, missing=None).n_obs == 60
 
 
 def test_a_censored_row_needs_its_limit(read):
     table = pd.read_csv(io.StringIO(PLAIN + "2,9,0,.\n")).assign(CENS=[0] * 6 + [1])
-    with pytest.raises(ValueError, match="subjects '2'.*CENS is set, but DV is missing"):
+    with pytest.raises(ValueError, match=r"subjects '2'.*CENS is set, but DV is missing"):
         read(table.to_csv(index=False))
     assert_plain(read(table.assign(MDV=table["CENS"]).to_csv(index=False)))
     with pytest.raises(ValueError, match="Rows 6 are censored"):
@@ -194,7 +194,7 @@ def test_rows_are_ignored(read, ignore):
 
 
 def test_a_flag_for_the_limit(read):
-    with pytest.raises(ValueError, match="columns={'BLQ': 'CENS'}.*ignore=\"BLQ == 1\""):
+    with pytest.raises(ValueError, match=r"columns={'BLQ': 'CENS'}.*ignore=\"BLQ == 1\""):
         read(FLAGGED)
     assert read(FLAGGED, columns={"BLQ": "CENS"}).rows.censored.tolist() == [0, 0, 0, 0, 1]
     assert_plain(read(FLAGGED.replace("0.1,1", "<0.1,1"), ignore="BLQ == 1"))
@@ -256,7 +256,7 @@ def test_other_forms_of_time(read):
 
 def test_dates_that_are_ambiguous_or_wrong(read):
     text = dated("DATE", "01/03/2024", "02/03/2024")
-    with pytest.raises(ValueError, match="ambiguous.*date_order='dmy'"):
+    with pytest.raises(ValueError, match=r"ambiguous.*date_order='dmy'"):
         read(text)
     assert read(text, date_order="dmy").rows.time[1] == 23.25
     assert read(text, date_order="mdy").rows.time[1] == 23.25 + 30 * 24

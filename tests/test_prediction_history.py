@@ -227,3 +227,26 @@ def test_doses_of_a_subject_with_no_observation_are_used():
     assert found["estimate"].item() == pytest.approx(
         v["top"] * np.exp(80 * v["beta[top, WT]"]) + 10 * np.exp(-v["k"])
     )
+
+
+def test_a_posterior_conditions_a_returning_subject():
+    table, x, result = lines()
+    idata = nl.sample(result.model, draws=200, tune=200, chains=1, **QUIET)
+    values, options = estimates(idata), {"level": "individual", **QUIET}
+    new = pd.DataFrame({"id": [3], "time": 8.0, "y": 30})
+    found = nl.predict(idata, new, times=10, **options).iloc[0]
+    mean, sd = exact(values, x.loc[3, "x0"], pd.concat([table[table["id"] == 3], new]), 10)
+    assert found["estimate"] == pytest.approx(mean, abs=0.1)
+    assert found["upper"] - found["lower"] == pytest.approx(3.92 * sd, rel=0.15)
+    pd.testing.assert_frame_equal(nl.predict(idata, table, **options), nl.predict(idata, **options))
+
+
+def test_a_column_carries_forward_within_its_period():
+    rows = pd.DataFrame({"TIME": [0, 2, 10, 14], "EVID": [1, 0, 4, 0], "X": [1, 1, 3, 3]})
+    rows = rows.assign(AMT=(rows["EVID"] > 0) * 1, DV=[0, 2.1, 0, 5.9])
+    curve = nl.template(a=nl.Param(1, random=False))(
+        lambda time, doses, X, a: a * X * doses.remaining(1e-9)
+    )
+    result = fit(nl.Model(curve, nl.Data.from_nonmem(rows.assign(ID=1))))
+    found = nl.predict(result, times=[1, 9, 11], interval=None)["estimate"]
+    np.testing.assert_allclose(found / estimates(result)["a"], [1, 1, 3])

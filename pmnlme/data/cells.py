@@ -120,12 +120,16 @@ def to_labels(values: pd.Series | pd.Index, *, exact: bool = False) -> pd.Series
 
     So are the composed and decomposed forms of a letter in Unicode, unless `exact`.
     """
+    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "iu":
+        codes, distinct = pd.factorize(np.asarray(values))
+        return pd.Series(pd.array(distinct.astype(str), dtype="str").take(codes))
     codes, distinct = pd.factorize(np.asarray(values, dtype=object))
     text = pd.Series(distinct, dtype=object).astype("str").str.strip()
     text = text if exact else text.str.normalize("NFC")
     text = text.str.replace(r"^(-?\d+)\.0*$", r"\1", regex=True).mask(text.isin(("", ".")))
     scientific = text.str.fullmatch(r"\d\.\d+[eE]\+\d+", na=False)
-    text[scientific] = text[scientific].map(lambda cell: f"{float(cell):.15g}").astype("str")
+    if scientific.any():
+        text[scientific] = text[scientific].map(lambda cell: f"{float(cell):.15g}").astype("str")
     return pd.Series(text.array.take(codes, allow_fill=True))
 
 

@@ -90,7 +90,11 @@ def _days(dates: pd.Series, labels: pd.Series, order: str | None) -> tuple[Array
     named = ORDERS.get(name.upper(), "mdy")
     days = read(chosen := order or named)
     if order is None and named == "mdy" and not np.isnan(other := read("dmy")).any():
-        if not np.isnan(days).any() and span(other) < span(days):
+        # Dates are written with dots where the day comes first.
+        dotted = text.str.contains(".", regex=False).any() and span(other) < np.inf
+        if not np.isnan(days).any() and (
+            span(other) < span(days) or (dotted and span(other) != span(days))
+        ):
             raise ValueError(
                 f"The dates in {name!r}, such as {listing(distinct, 3)}, are ambiguous: NONMEM "
                 "takes the month first, but they look as if the day comes first. Pass "

@@ -30,8 +30,11 @@ def commented(table: pd.DataFrame, subjects: Collection[str], settled: Array) ->
         elif at == 0 and upper[at] in ("C", "TIME", "DV"):
             marked = remark | cells.str.match("[Cc]" if flags else _FLAG)
         else:
-            bare = (cells == "#") & (at == 0)
-            marked = bare | ((remark | cells.str.match(_FLAG)) & flags)
+            # A label such as C1 among 2 and 3, on every row of its subjects, is a covariate.
+            ids = table.iloc[:, list(upper).index("ID")].astype("str").to_numpy()
+            labels = (others.dropna() != "0").any() and cells.groupby(ids).nunique().max() == 1
+            marked = (cells == "#") & (at == 0)
+            marked |= (remark | cells.str.match(_FLAG)) & (flags and not labels)
         found |= marked.to_numpy()
     return found
 

@@ -144,8 +144,9 @@ class EventReader:
             if is_text(cells) and not cells.dropna().astype("str").str.fullmatch(NUMERAL).all()
         ]
         dated = [name for name in table if name.upper() in ORDERS]
-        table = with_numbers(table[~gone], [*used, *dated], table.columns if untyped else worded)
-        table = without_codes(table, self.missing, [names["ID"], *dated])
+        labelled = [names["ID"], *dated]
+        table = with_numbers(table[~gone], labelled, table.columns if untyped else worded, used)
+        table = without_codes(table, self.missing, labelled)
         labels, renamed = self._subjects(table, names["ID"], subjects)
         lost = max(0, before - labels.nunique() + len(renamed))
         if not labels.equals(to_labels(table[names["ID"]])):

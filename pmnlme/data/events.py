@@ -54,6 +54,8 @@ def _renaming(table: pd.DataFrame, keys: Iterable[str]) -> str:
 
 
 def _is_set(column: pd.Series) -> Array:
+    if column.dtype.kind in "biuf":
+        return column.to_numpy(float, na_value=0) != 0
     labels = to_labels(tidy(column)).str.lower()
     return (labels.notna() & ~labels.isin(("0", "false", "n", "no"))).to_numpy()
 

@@ -1,14 +1,17 @@
 """The marks that stand for a missing covariate, and the count of what was left out."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import is_text, tidy
+from pmnlme.data.cells import MISSING, Array, is_text
 from pmnlme.data.labels import NUMERAL
 
-_MARKS = "(?i)[-*?._/|\N{EN DASH}\N{EM DASH}]+|#?n/a|nan|<na>|null"
+_MARK = re.compile("(?i)[-*?._/|\N{EN DASH}\N{EM DASH}]+|#?n/a|nan|<na>|null")
+_NUMBER = re.compile(rf"(?!0\d){NUMERAL}")  # a leading zero makes it a code
 
 
 class LeftOut(dict[str, int]):
@@ -24,45 +27,60 @@ class LeftOut(dict[str, int]):
         return f"{self['rows']} rows and {self['subjects']} subjects" + f" ({why})" * bool(why)
 
 
+def _marks(words: Collection[str]) -> set[str]:
+    """Those of a covariate's distinct words that stand for a missing value."""
+    marks = set(filter(_MARK.fullmatch, words))
+    # As in the result of a test, - may be the opposite of +.
+    if marks and any("+" in word and not word.strip("+-/") for word in words):
+        marks = {word for word in marks if word.strip("-/")}
+    uncalled = {"NN", "00"}.intersection(words)
+    if uncalled and (pairs := set(words) - marks - uncalled):
+        marks |= uncalled if all(re.fullmatch("[ACGT]{2}", pair) for pair in pairs) else set()
+    return marks
+
+
 def without_marks(column: pd.Series, levels: Collection[str] = ()) -> pd.Series:
     """A tidy covariate, blank where it holds a mark such as - or * that is not one of `levels`."""
     if not is_text(column) and not isinstance(column.dtype, pd.CategoricalDtype):
         return column
-    words = pd.Index(column.dropna().unique().astype(object)).astype("str")
-    marks = np.asarray(words.str.fullmatch(_MARKS))
-    if words.str.fullmatch(r"[-+/]*\+[-+/]*").any():  # as in a test result, - is the opposite of +
-        marks = marks & ~words.str.fullmatch(r"[-/]+")
-    uncalled = words.isin(("NN", "00"))
-    if (pairs := words[~marks & ~uncalled]).size and pairs.str.fullmatch("[ACGT]{2}").all():
-        marks = marks | uncalled
-    blanks = words[marks & ~words.isin(levels)]
-    return column.mask(column.isin(blanks)) if len(blanks) else column
+    blanks = _marks([word for word in column.unique() if isinstance(word, str)]) - set(levels)
+    return column.mask(column.isin(blanks)) if blanks else column
+
+
+def _of_kinds(table: pd.DataFrame, test: Callable[[Any], bool]) -> Array:
+    """Which columns have a type that passes the test; quick on a whole genome."""
+    codes, kinds = pd.factorize(table.dtypes.to_numpy())
+    return np.array([test(kind) for kind in kinds], dtype=bool)[codes]
 
 
 def with_numbers(
-    table: pd.DataFrame, skip: Collection[str | None], untyped: Collection[str] = ()
+    table: pd.DataFrame,
+    skip: Collection[str | None],
+    untyped: Collection[str] = (),
+    strict: Collection[str] = (),
 ) -> pd.DataFrame:
     """The table with numbers in the columns that are text for some reason other than choice.
 
     Those are the `untyped` columns, and any in which a mark such as "." stands among the numbers.
-    Codes with leading zeros stay text.
+    The `strict` columns are no covariates, so only a blank, "." and "NA" are missing in them.
     """
-    kinds, table = table.dtypes, table.copy(deep=False)
-    text = kinds.isin([kind for kind in kinds.unique() if pd.api.types.is_string_dtype(kind)])
+    text, table = _of_kinds(table, pd.api.types.is_string_dtype), table.copy(deep=False)
     for at in np.flatnonzero(text & ~table.columns.isin(skip)):
-        codes, distinct = pd.factorize(table.iloc[:, at])
-        cells = pd.Series(distinct)
-        if not is_text(words := without_marks(tidy(cells))):
+        name, column = table.columns[at], table.iloc[:, at]
+        try:
+            codes, cells = pd.factorize(column.to_numpy(object))
+        except TypeError:  # cells such as lists
             continue
-        filled = words.dropna()
+        words = [str(cell).strip() for cell in cells]
+        blanks = {*MISSING, *(() if name in strict else _marks(words))}.intersection(words)
         # "nan" is what str() makes of a blank, so there the text was a choice.
-        marked = (words.isna() & (cells != "nan")).any()
+        explained = blanks - {"nan"} or not all(isinstance(cell, str) for cell in cells)
         if (
-            (marked or table.columns[at] in untyped)
-            and len(filled)
-            and (filled.str.fullmatch(NUMERAL) & ~filled.str.match(r"0\d")).all()
+            (explained or name in untyped)
+            and len(blanks) < len(set(words))
+            and all(word in blanks or _NUMBER.fullmatch(word) for word in words)
         ):
-            numbers = pd.to_numeric(words).to_numpy()
+            numbers = pd.to_numeric(np.array([None if x in blanks else x for x in words], object))
             table.isetitem(at, pd.api.extensions.take(numbers, codes, allow_fill=True))
     return table
 
@@ -71,16 +89,15 @@ def without_codes(
     table: pd.DataFrame, codes: Collection[float], skip: Collection[str | None]
 ) -> pd.DataFrame:
     """The table, blank where it holds a number such as -99 that stands for a missing value."""
-    kinds, table = table.dtypes, table.copy(deep=False)
-    plain = [kind for kind in kinds.unique() if isinstance(kind, np.dtype) and kind.kind in "biuf"]
-    numeric = kinds.isin(plain).to_numpy()
+    numeric = _of_kinds(table, lambda kind: isinstance(kind, np.dtype) and kind.kind in "biuf")
+    table = table.copy(deep=False)
     suspect = ~numeric
     for code in codes:
         suspect[numeric] |= (table.loc[:, numeric] == code).any().to_numpy()
     for at in np.flatnonzero(suspect & ~table.columns.isin(skip)):
         column = table.iloc[:, at]
-        distinct = pd.Series(column.dropna().unique())
-        coded = distinct[pd.to_numeric(distinct.astype("str"), errors="coerce").isin(codes)]
+        distinct = pd.Series((text := column.astype("str")).unique())
+        coded = distinct[pd.to_numeric(distinct, errors="coerce").isin(codes)]
         if len(coded):
-            table.isetitem(at, column.mask(column.isin(coded)))
+            table.isetitem(at, column.mask(text.isin(coded).to_numpy()))
     return table

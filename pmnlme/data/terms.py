@@ -123,6 +123,12 @@ class Formula(ABC):
         raise self.unsupported(node)
 
 
+def _as_numbers(column: pd.Series) -> Array:
+    if is_text(column) and column.str.lower().isin(TRUTH).all():
+        column = column.str.lower().map(TRUTH)
+    return to_numbers(column)
+
+
 class _Reading(Formula):
     """The evaluation of a term on one set of subjects."""
 
@@ -137,10 +143,7 @@ class _Reading(Formula):
         return self.covariates.by_subject(name, self.learnt.get(coding, ()))
 
     def values(self, name: str) -> Array:
-        column = self.read(name)
-        if is_text(column) and column.str.lower().isin(TRUTH).all():
-            column = column.str.lower().map(TRUTH)
-        return to_numbers(column)
+        return _as_numbers(self.read(name))
 
     def parse(self) -> ast.expr:
         try:
@@ -165,7 +168,7 @@ class _Reading(Formula):
         column, fitted = self.read(name, "levels"), "factor" in self.learnt
         if self.learnt.setdefault("factor", is_factor(column)):
             return self.factor(column, None)
-        values = self.values(name)
+        values = _as_numbers(column)
         if is_text(column) and not fitted and not self.covariates.verbatim:
             quoted = name if name.isidentifier() else f"`{name}`"
             raise ValueError(
@@ -175,9 +178,11 @@ class _Reading(Formula):
             )
         return [self.text], values[:, None]
 
-    def coded(self, column: pd.Series, levels: list[str]) -> pd.Series:
-        """The column's labels as the fit spelt them, whatever their type."""
-        labels = recode(self.labels(column), levels)
+    def coded(self, labels: pd.Series, levels: list[str]) -> pd.Series:
+        """The labels as the fit spelt them, whatever the type of their column."""
+        if labels.isin(levels).all():
+            return labels
+        labels = recode(labels, levels)
         if len(new := labels[~labels.isin(levels)].unique()):
             raise ValueError(
                 f"{self.text!r} was fitted with {listing(levels)}, not {listing(new)}."
@@ -185,8 +190,9 @@ class _Reading(Formula):
         return labels
 
     def factor(self, column: pd.Series, reference: str | None) -> tuple[list[str], Array]:
+        labels = self.labels(column)
         if "levels" not in self.learnt:
-            found = sort_labels(self.labels(column))
+            found = sort_labels(labels)
             if isinstance(column.dtype, pd.CategoricalDtype):
                 used = column.cat.remove_unused_categories().cat.categories
                 found = pd.Index(self.labels(used)).unique()
@@ -196,7 +202,7 @@ class _Reading(Formula):
                     raise ValueError(f"{self.text!r} has no such level; it has {listing(found)}.")
             self.learnt["levels"] = sorted(found, key=lambda level: level != reference)
         base, *others = levels = self.learnt["levels"]
-        labels = self.coded(column, levels)
+        labels = self.coded(labels, levels)
         if not others:
             return [self.text], np.zeros((len(labels), 1), dtype=np.int8)
         codes = pd.Index(levels).get_indexer(pd.Index(labels))
@@ -210,11 +216,11 @@ class _Reading(Formula):
                 ops=[ast.Eq() | ast.NotEq() as test],
                 comparators=[ast.Constant(value=str()) as word],
             ):
-                column = self.read(self.name(name), key := ast.unparse(node))
-                levels = self.learnt.setdefault(key, list(self.labels(column).unique()))
+                labels = self.labels(self.read(self.name(name), key := ast.unparse(node)))
+                levels = self.learnt.setdefault(key, list(labels.unique()))
                 if (level := recode(pd.Series([self.literal(word)]), levels)[0]) not in levels:
                     raise ValueError(f"In {self.text!r}, the levels are {listing(levels)}.")
-                return OPERATORS[type(test)](self.coded(column, levels).to_numpy(), level) * 1.0
+                return OPERATORS[type(test)](self.coded(labels, levels).to_numpy(), level) * 1.0
             case ast.Call(
                 func=ast.Name("center" | "scale" as function), args=[argument], keywords=[]
             ):

@@ -88,20 +88,17 @@ class Records:
     def nearest(self, wanted: pd.DataFrame, usable: Array | bool = True) -> Array:
         """The subject's last record at or before each time, else its first; -1 if it has none.
 
-        A dose takes a dose's record and a sample a sample's, if there is one.
+        It is looked for in the same period first, where a dose takes a dose's record and a sample
+        a sample's.
         """
-        own = self.facts.assign(at=self.facts.index)[usable & ~np.isnan(self["time"])]
-        own, wanted = (
-            each.assign(dose=each["evid"].isin((1, 4))).sort_values("time", kind="stable")
-            for each in (own, wanted[["subject", "time", "evid"]].reset_index(drop=True))
-        )
-        found = np.full(len(wanted), -1)
-        for by in (["subject", "dose"], ["subject"]):
-            for way in ("backward", "forward"):
-                if len(left := wanted[found[wanted.index] < 0]):
-                    at = pd.merge_asof(left, own, on="time", by=by, direction=way)["at"]
-                    found[left.index] = at.fillna(-1)
-        return found
+        timed = ~np.isnan(self["time"])
+        own = self.facts.assign(at=self.facts.index, period=self.facts["starts"].cumsum())
+        wanted = wanted[["subject", "time", "evid"]].reset_index(drop=True)
+        own, wanted = (each.assign(dose=each["evid"].isin((1, 4))) for each in (own, wanted))
+        periods = _nearest(own[timed], wanted, [["subject"]])
+        wanted["period"] = np.append(own["period"], -1)[periods]
+        levels = [["subject", "period", "dose"], ["subject", "period"], ["subject"]]
+        return _nearest(own[timed & usable], wanted, levels)
 
     def at(self, times: Array, subjects: int) -> Self:
         """Samples of every subject at these times, whose other columns carry forward."""
@@ -112,6 +109,17 @@ class Records:
             }
         ).assign(evid=0.0, response=np.nan, starts=False)
         return self.take(self.nearest(grid)).assign(**grid)
+
+
+def _nearest(own: pd.DataFrame, wanted: pd.DataFrame, levels: list[list[str]]) -> Array:
+    found = np.full(len(wanted), -1)
+    own, wanted = (each.sort_values("time", kind="stable") for each in (own, wanted))
+    for by in levels:
+        for way in ("backward", "forward"):
+            if len(left := wanted[found[wanted.index] < 0]):
+                at = pd.merge_asof(left, own, on="time", by=by, direction=way)["at"]
+                found[left.index] = at.fillna(-1)
+    return found
 
 
 def _roles(data: Data) -> list[str]:
@@ -128,12 +136,13 @@ def among_events(samples: Records, history: Records, subjects: pd.Index) -> Reco
     taken, place = own[own["evid"] == 0], samples["place"]
     for keys in (["subject", "time", "response"], ["subject", "time"]):
         if "response" not in keys:
-            _refuse_restarts(own, facts["subject"][np.isnan(place)], subjects)
+            _refuse_restarts(own, samples["subject"][np.isnan(place)], subjects)
         twins = taken.dropna(subset=keys).drop_duplicates(keys, keep="last")
         place = np.where(np.isnan(place), facts[keys].merge(twins, "left", keys)["place"], place)
     free = np.isnan(place)
-    # With no kind of record preferred, the nearest is the last one at or before the time.
-    before = history.assign(evid=0.0).nearest(facts[free])
+    before = _nearest(
+        own.assign(at=own["place"]), facts[free].reset_index(drop=True), [["subject"]]
+    )
     passed = np.append(history["time"], np.inf)[before] <= samples["time"][free]
     place[free] = np.where(passed, before + 0.5, -1)
 
@@ -144,7 +153,7 @@ def among_events(samples: Records, history: Records, subjects: pd.Index) -> Reco
     return both.take(np.lexsort((both["time"], both["place"], both["subject"])))
 
 
-def _refuse_restarts(history: pd.DataFrame, wanted: pd.Series, subjects: pd.Index) -> None:
+def _refuse_restarts(history: pd.DataFrame, wanted: Array, subjects: pd.Index) -> None:
     back = history["subject"][history.groupby("subject")["time"].diff() < 0]
     if len(unsure := np.intersect1d(back, wanted)):
         raise ValueError(
@@ -186,7 +195,11 @@ def with_covariates(
             column = _filled(column, told & made, records, given, cells)
         if name in past.table:
             cells = covariates.cells(past.table, name, _present(old, name))
-            column = _filled(column, ~told, records, past, cells)
+            untold = ~told & ~borrowed
+            if old.events:
+                changing = cells.groupby(past["subject"]).nunique().loc[lambda n: n > 1].index
+                _refuse_restarts(past.facts, np.intersect1d(changing, subject[untold]), subjects)
+            column = _filled(column, untold, records, past, cells)
         for each in (each for each in stored if name in each):
             column = column.mask(column.isna() & ~told, each[name].to_numpy(object)[subject])
         table[name] = column.infer_objects()

@@ -21,7 +21,7 @@ def pack(table: pd.DataFrame) -> xr.Dataset:
     numbers, text = table.loc[:, numeric], table.loc[:, ~numeric]
     types = [str(kind) for kind in numbers.dtypes]
     integers = np.empty((len(table), sum(kind in _WHOLE for kind in types)), dtype=np.int64)
-    for to, at in enumerate(np.flatnonzero(np.isin(types, _WHOLE))):
+    for to, at in enumerate(at for at, kind in enumerate(types) if kind in _WHOLE):
         integers[:, to] = numbers.iloc[:, at].to_numpy().view(np.int64)
 
     # Each distinct word is held once: a string for every cell would dwarf the numbers.
