@@ -178,6 +178,12 @@ def test_markers_count_the_fitted_allele(tmp_path, picked):
         np.testing.assert_allclose(drawn["y"], expected, atol=1.2)
         with pytest.raises(ValueError, match=r"'m0' have other alleles.*T/C.*A/G"):
             at_zero(each, panel(tmp_path, alleles=("TAT", "CGC")))
+    joined = nl.principal_components(flipped, 1).join(flipped.table)
+    two_files = as_data(
+        new_data(flipped).table, [first.table[["m0"]].set_axis(joined.index), flipped.table[["m1"]]]
+    )
+    for new in (joined, two_files):
+        np.testing.assert_allclose(at_zero(result, new), expected)
     # PLINK writes 0 for an allele that nobody in the file has.
     fixed = panel(tmp_path, np.where([1, 0, 0], 0, CALLS), ("0AA", "AGG"))
     assert at_zero(result, fixed)[0] == pytest.approx(expected[2])

@@ -197,6 +197,8 @@ def test_a_flag_for_the_limit(read):
     with pytest.raises(ValueError, match=r"columns={'BLQ': 'CENS'}.*ignore=\"BLQ == 1\""):
         read(FLAGGED)
     assert read(FLAGGED, columns={"BLQ": "CENS"}).rows.censored.tolist() == [0, 0, 0, 0, 1]
+    with pytest.raises(ValueError, match="must hold the limit"):
+        read(FLAGGED.replace("0.1,1", "0,1"), columns={"BLQ": "CENS"})
     assert_plain(read(FLAGGED.replace("0.1,1", "<0.1,1"), ignore="BLQ == 1"))
 
 

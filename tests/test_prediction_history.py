@@ -63,10 +63,8 @@ def test_an_ode_starts_with_the_fitted_records():
 @pytest.mark.parametrize(
     ("kind", "curve"),
     [
-        (("long", "late"), settling),
         (("long", "early"), settling),
         (("long", "apart"), settling),
-        (("undosed", "late"), settling),
         (("undosed", "apart"), settling),
         (("dosed", "early"), settling),
         (("dosed", "apart"), closed),

@@ -1,6 +1,6 @@
 """Which allele each marker counts, so that new genotypes are counted like the fitted ones."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import lru_cache
 
 import numpy as np
@@ -27,12 +27,12 @@ def read_alleles(text: str) -> pd.DataFrame:
     return table.drop_duplicates("marker").set_index("marker")
 
 
-def alleles_of(text: str, markers: Iterable[str | None]) -> str:
+def alleles_of(text: str, markers: Collection[str | None]) -> str:
     """The part of the text that is about these markers."""
     if not text:
         return text
     alleles = read_alleles(text)
-    return write_alleles(alleles[alleles.index.isin(list(markers))])
+    return write_alleles(alleles[alleles.index.isin(pd.Index(markers))])
 
 
 def align(table: pd.DataFrame, given: str, fitted: str) -> pd.DataFrame:

@@ -171,7 +171,13 @@ def as_tables(tables: Tables) -> list[pd.DataFrame]:
 
 def take_alleles(tables: Sequence[pd.DataFrame]) -> str:
     """Move the alleles out of these tables, which must be the caller's own copies."""
-    return " ".join(dict.fromkeys(t.attrs.pop(ALLELES) for t in tables if ALLELES in t.attrs))
+    texts = []
+    for table in tables:
+        text = table.attrs.pop(ALLELES, "")
+        # Part of a panel still lists every marker, though others may come from another file.
+        whole = text.count(" ") + 1 == 3 * table.shape[1]
+        texts.append(text if whole else alleles_of(text, table.columns))
+    return " ".join(filter(None, texts))
 
 
 def match_tables(

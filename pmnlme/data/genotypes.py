@@ -192,4 +192,7 @@ def principal_components(markers: Genotypes | pd.DataFrame, count: int = 5) -> p
     else:
         axes = np.linalg.svd(standardised(slice(None)), full_matrices=False)[0][:, :count]
     axes = axes * np.sign((axes**3).sum(axis=0) + 1e-300) * np.sqrt(subjects)
-    return pd.DataFrame(axes, table.index, [f"pc{at + 1}" for at in range(count)])
+    components = pd.DataFrame(axes, table.index, [f"pc{at + 1}" for at in range(count)])
+    # pandas keeps the alleles when it joins two tables only if both carry them.
+    components.attrs = dict(table.attrs)
+    return components

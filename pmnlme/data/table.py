@@ -176,6 +176,13 @@ class Data:
             tables.append(without_codes(with_numbers(each, ids), reader.missing, ids))
         self._lay_out_events(events, tables, found.renamed)
         self._check_some_are_measured()
+        limits = self.rows.response[self.rows.censored == 1]
+        renamed = "CENS" in (str(name).upper() for name in found.reader.columns.values())
+        if renamed and (limits == 0).any() and self.rows.response.min() == 0:
+            raise ValueError(
+                "DV is 0 on rows that are flagged as below the limit, where it must hold the "
+                "limit. Put it there; if the limit is 0, call the column CENS in the table itself."
+            )
 
         own, unused = self.left_out, {k: n for k, n in events.unused_responses.items() if n}
         rows, subjects = own["rows"] + sum(found.reasons.values()), own["subjects"] + found.subjects
