@@ -41,13 +41,14 @@ class Population:
     @classmethod
     def from_values(cls, model: Model, values: Mapping[str, float] | pd.Series) -> Self:
         """From a value for each estimated row of `summary`."""
-        structure, given = model.structure(), dict(values)
+        structure, held = model.structure(), model.held_values
+        given = dict(values) | {key: held[key] for key in structure.labels if key in held}
         wrong = [
             key for key in given if key not in structure.labels and key not in model.held_values
         ]
         if wrong or any(label not in given for label in structure.labels):
             raise ValueError(
-                f"params must give exactly {listing(structure.labels, 50)}; it has "
+                f"params must give exactly {listing(structure.estimated_labels, 50)}; it has "
                 f"{listing(given, 50)}."
             )
         working = np.array([given[label] for label in structure.labels], dtype=float)

@@ -8,12 +8,10 @@ import pandas as pd
 from pmnlme.data.cells import Array, listing
 from pmnlme.data.rows import Rows
 from pmnlme.likelihood.individuals import Individuals
+from pmnlme.likelihood.modes import integrate
 from pmnlme.likelihood.population import Population
-from pmnlme.likelihood.quadrature import Integrals
 from pmnlme.model.compiled import Density
 from pmnlme.model.graph import Graphs
-from pmnlme.model.model import Model
-from pmnlme.model.stencil import Scales
 from pmnlme.report.targets import Targets
 
 
@@ -34,30 +32,15 @@ def condition(point: Population, targets: Targets, mean: Array) -> tuple[Array, 
         before = Density(model.graphs.density, earlier.take(known[returning]), compiled=False)
         shift = point.mean()[0, known[returning]] - mean[informed[returning]]
         density = _WithEarlier(density, before, returning, shift)
-    own = _integrate(model, density, mean[informed], chol, targets.subjects[informed])
-    # The share of a change in the population's mean that the subject's data undo.
-    pull = (chol @ chol.T - own.factor @ own.factor.mT) @ _inverse(chol @ chol.T)
-    return informed, replace(own, pull=pull)
-
-
-def _integrate(
-    model: Model, density: Density, mean: Array, chol: Array, labels: pd.Index
-) -> Individuals:
-    """The conditional distributions of subjects with this log-likelihood and these means."""
-    count, size = len(mean), chol.shape[1]
-    nodes = np.zeros((count, size)), np.tile(np.eye(size), (count, 1, 1))
-    # Every subject has the same lattice, so that its answer does not depend on the others.
-    shifts = np.tile(np.random.default_rng(0).random(size), (count, 1))
-    integrals = Integrals(density, shifts, mean, chol, *nodes)
-    for level in (0, 2):
-        integrals.evaluate(np.arange(count), np.full(count, level))
-    if len(lost := labels[~np.isfinite(integrals.loglik)]):
+    integrals = integrate(density, mean[informed], chol)
+    if len(lost := targets.subjects[informed][~np.isfinite(integrals.loglik)]):
         raise ValueError(
             f"The responses of subjects {listing(lost)} are impossible under the model."
         )
-    steps = Scales.measure(model.params, density, mean.mean(axis=0)).steps()
-    weight = np.zeros((count, len(chol), len(chol)))
-    return Individuals.at(model.structure(), integrals, steps, weight)
+    own = Individuals.at(integrals, np.zeros((len(informed), len(chol), len(chol))))
+    # The share of a change in the population's mean that the subject's data undo.
+    pull = (chol @ chol.T - own.factor @ own.factor.mT) @ _inverse(chol @ chol.T)
+    return informed, replace(own, pull=pull)
 
 
 def _inverse(omega: Array) -> Array:

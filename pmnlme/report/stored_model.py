@@ -21,7 +21,7 @@ from pmnlme.report.stored_table import pack, unpack
 
 _FORMAT = 2
 _OTHER_COLUMNS = 100  # of a table this narrow, even the columns that no term reads are kept
-_FIXED = ("transform", "bounds", "estimate")
+_FIXED = ("transform", "bounds", "estimate", "omega")
 
 
 def _describe(params: Mapping[str, Param]) -> dict[str, Any]:
@@ -31,6 +31,7 @@ def _describe(params: Mapping[str, Param]) -> dict[str, Any]:
             "bounds": None if each.bounds is None else list(map(float, each.bounds)),
             "estimate": bool(each.estimate),
             "random": bool(each.random),
+            "omega": None if each.omega is None else float(each.omega),
             "start": None if each.start is None else float(each.start),
         }
         for name, each in params.items()
@@ -138,7 +139,7 @@ def rebuild(
 
     def essence(params: Mapping[str, Any]) -> list[Any]:
         return [
-            (name, *(each[key] for key in _FIXED), None if each["estimate"] else each["start"])
+            (name, *(each.get(key) for key in _FIXED), None if each["estimate"] else each["start"])
             for name, each in params.items()
         ]
 
