@@ -3,16 +3,24 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph import rewrite_graph
+from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.tensor import TensorVariable
 
 from pmnlme.data.cells import Array, listing
+from pmnlme.model.compiled import interpret_graph
+from pmnlme.model.distribution import Distribution
+from pmnlme.model.distribution import without_checks as without_checks
 from pmnlme.model.params import Param
 from pmnlme.model.residual import Residual, Values, root_mean_square
+
+_ROWS = 200  # are enough for a start
+_IMPOSSIBLE = -1e6  # in place of minus infinity, so that fewer impossible rows are better
 
 
 class Observation(Residual):
@@ -22,15 +30,17 @@ class Observation(Residual):
     ----------
     distribution
         Takes the curve's value and then the parameters by name, and returns a ``.dist()``.
+        Write it for one observation.
     **params
         A `Param` for each, which never has a random effect, or a number to hold it at. One
-        with no start begins at the root mean square error, which suits a scale.
+        with no start is given one from the data.
 
     Examples
     --------
     >>> Observation(lambda f, sigma: pm.StudentT.dist(4, mu=f, sigma=sigma),
     ...             sigma=Param(None, "log"))
     >>> Observation(lambda f: pm.Poisson.dist(f))
+    >>> Observation(lambda f, top: pm.OrderedLogistic.dist(f, [0, top]), top=Param(None, "log"))
     """
 
     def __init__(self, distribution: Callable[..., Any], **params: Param | float) -> None:
@@ -40,23 +50,20 @@ class Observation(Residual):
                 f"After the curve's value the distribution takes [{listing(names)}], but was "
                 f"given [{listing(params)}]. Give each a Param or a number."
             )
-        self._distribution = distribution
         self.params = {
             name: replace(value, random=False)
             if isinstance(value, Param)
             else Param(value, random=False, estimate=False)
             for name, value in params.items()
         }
-        probe = distribution(pt.matrix("f"), **{name: pt.matrix(name) for name in names})
-        op = getattr(getattr(probe, "owner", None), "op", None)
-        if getattr(op, "ndim_supp", None) != 0:
-            raise ValueError(
-                "The observation model must return a univariate PyMC distribution made with "
-                ".dist(), such as pm.Poisson.dist(f)."
-            )
+        self._distribution = Distribution(distribution, list(self.params))
+        variable = self._distribution.single()[0]
+        op = variable.owner.op
         self.name = getattr(op, "_print_name", (type(op).__name__,))[0]
         self.equation = f"y ~ {self.name}({', '.join(['f', *names])})"
-        self.discrete = not probe.dtype.startswith("float")
+        self.discrete = not variable.dtype.startswith("float")
+        categorical = self.name == "Categorical"
+        self._categories = variable.owner.inputs[-1].type.shape[-1] if categorical else None
 
     def logp(self, y: Any, f: Any, values: Values) -> TensorVariable:
         """PyMC's log-density, with minus infinity in place of its errors."""
@@ -68,62 +75,76 @@ class Observation(Residual):
         above = self._through("logccdf", pt.floor(y) if self.discrete else y, f, values)
         return pt.where(side < 0, above, below)
 
-    def _through(self, function: str, y: Any, f: Any, values: Values) -> TensorVariable:
-        import pymc as pm
-
-        variable = self._distribution(f, **values)
+    def _through(self, kind: str, y: Any, f: Any, values: Values) -> TensorVariable:
         try:
-            graph = getattr(pm, function)(variable, pt.second(f, y).astype(variable.dtype))
+            return self._distribution.log_probability(kind, y, f, *map(values.get, self.params))
         except NotImplementedError:
             raise ValueError(
-                f"PyMC has no {function} for {self.name}, which these data need."
+                f"PyMC has no {kind} for {self.name}, which these data need."
             ) from None
-        return without_checks(graph)
 
     def random(self, f: Any, values: Values, rng: Any) -> Any:
         """Simulated responses."""
-        import pymc as pm
-
-        usable = np.isfinite(f)
-        chosen = {
-            name: np.broadcast_to(value, usable.shape)[usable] for name, value in values.items()
-        }
-        drawn = np.full(usable.shape, np.nan)
-        variable = self._distribution(pt.constant(np.asarray(f)[usable]), **chosen)
-        drawn[usable] = pm.draw(variable, random_seed=int(rng.integers(2**31)), mode="FAST_COMPILE")
+        arguments = np.array(np.broadcast_arrays(f, *map(values.get, self.params)))
+        usable, drawn = np.isfinite(arguments).all(axis=0), np.full(arguments.shape[1:], np.nan)
+        drawn[usable] = self._distribution.draw(arguments[:, usable], int(rng.integers(2**31)))
         return drawn
 
     def guess(self, y: Array, f: Array) -> Values:
-        """The root mean square error."""
-        return dict.fromkeys(self.params, root_mean_square(y - f))
+        """A rough maximum of the pooled likelihood, in the parameters that have no start.
+
+        It sets out from the root mean square error, which suits a scale, or from values spread
+        in order about the curve, which suit cutpoints.
+        """
+        error, params = root_mean_square(y - f), list(self.params.values())
+        free = [at for at, param in enumerate(params) if param.start is None]
+        if not free:
+            return {}
+        some = slice(None, None, 1 + len(y) // _ROWS)
+        y, f, unit = y[some], f[some], np.maximum(f.std(axis=0), 1)
+
+        def loglik(working: Array) -> Array:
+            natural = [param.natural(x)[None] for param, x in zip(params, working, strict=True)]
+            logp = interpret_graph(self._pointwise)(y, f, *natural)[0]
+            return np.where(np.isfinite(logp), logp, _IMPOSSIBLE).sum(axis=0)
+
+        given = [param.working(error if param.start is None else param.start) for param in params]
+        best = np.nan_to_num(np.broadcast_arrays(*given, error)[:-1], posinf=0, neginf=0)
+        plain = [at for at in free if params[at].transform == "identity"]
+        cutpoints = plain if self.name == "Categorical" else []
+        height = loglik(best)
+
+        def consider(which: Any, values: Any) -> None:
+            proposed = best.copy()
+            proposed[which] = values
+            # A small gain is not followed, or a rare zero would send its share to the boundary.
+            better = (found := loglik(proposed)) > height + 1
+            best[:, better], height[better] = proposed[:, better], found[better]
+
+        spread = unit * (np.arange(len(cutpoints)) - (len(cutpoints) - 1) / 2)[:, None]
+        for order in (1, -1) if cutpoints else ():
+            consider(cutpoints, np.median(f, axis=0) + order * spread)
+        for at in plain:
+            consider(at, 0.5)  # it may be a probability
+        for step, at, sign in product((2, 2, 1, 1, 0.5), free, (1, -1)):
+            if at in plain and not cutpoints:
+                consider(at, best[at] * np.exp(sign * step))
+            else:
+                consider(at, best[at] + sign * step * (unit if at in plain else 1))
+        return {name: params[at].natural(best[at]) for at, name in enumerate(self.params)}
+
+    @cached_property
+    def _pointwise(self) -> FrozenFunctionGraph:
+        y, f, values = pt.dcol("y"), pt.dmatrix("f"), {name: pt.drow(name) for name in self.params}
+        return FrozenFunctionGraph.from_io([y, f, *values.values()], [self.logp(y, f, values)])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_pointwise"}
 
     def impossible(self, y: Array, f: Array) -> tuple[Array, str]:
-        """Fractions, under a discrete distribution."""
+        """Fractions, under a discrete distribution, and categories that it does not have."""
+        count = self._categories
+        if count is not None:
+            problem = f"the {count} categories must be numbered 0 to {count - 1}."
+            return ~np.isin(y, range(count)), problem
         return self.discrete & (y != np.round(y)), f"{self.name} responses must be whole numbers."
-
-
-def without_checks(graph: TensorVariable) -> TensorVariable:
-    """A PyMC log-density in which an invalid parameter rejects that element alone.
-
-    PyMC raises if any element is invalid, which would stop a whole batch of proposals.
-    """
-    from pymc.logprob.utils import CheckParameterValue
-    from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
-
-    @node_rewriter([CheckParameterValue])
-    def by_element(fgraph: Any, node: Any) -> list[TensorVariable]:
-        value, *conditions = node.inputs
-        for condition in conditions:
-            for test in _elementwise_tests(condition):
-                value = pt.where(test, value, -np.inf)
-        return [value.astype(node.outputs[0].dtype)]
-
-    return rewrite_graph(graph, include=(), custom_rewrite=dfs_rewriter(by_element), clone=True)
-
-
-def _elementwise_tests(condition: TensorVariable) -> list[TensorVariable]:
-    """Undo the ``all`` that PyMC wraps around its conditions."""
-    wrappers = ("All", "MakeVector", "ScalarFromTensor", "TensorFromScalar")
-    if condition.owner is None or type(condition.owner.op).__name__ not in wrappers:
-        return [condition]
-    return [test for inner in condition.owner.inputs for test in _elementwise_tests(inner)]
