@@ -23,10 +23,9 @@ def observe(model: Model, working: list[Any]) -> None:
     reads, values = model.graphs.density.reads, arrays(rows)
     inputs = {key: pt.constant(value) for key, value in values.items()}
     for key in reads:
-        name = own_name(
-            {"subject": "subject_index"}.get(key, key).removeprefix("column ") + "_data"
-        )
-        inputs[key] = pm.Data(name, values[key], dims=None if key == "doses" else "obs")
+        name = {"subject": "subject_index"}.get(key, key).removeprefix("column ")
+        name = own_name(name.replace("dose_column ", "dose_") + "_data")
+        inputs[key] = pm.Data(name, values[key], dims=None if key.startswith("dose") else "obs")
     natural = {}
     for j, (name, param) in enumerate(model.params.items()):
         value = param.symbolic(working[j])

@@ -9,7 +9,8 @@ from pmnlme.data.cells import Array, ranges
 from pmnlme.data.limits import check_size
 
 # Columns of `Schedule.doses`. INTERVAL is positive for a dose at steady state. BY_RATE is 1
-# where the record gave a rate, so that bioavailability stretches the infusion.
+# where the record gave a rate, so that bioavailability stretches the infusion. A constant infusion
+# at steady state has an infinite INTERVAL, has its rate as AMOUNT, and ends at TIME.
 TIME, AMOUNT, DURATION, BY_RATE, INTERVAL, COMPARTMENT = range(6)
 
 
@@ -18,7 +19,9 @@ class Schedule:
     """Every dose, sorted by period and time.
 
     A period is a run of one subject's records between two resets. Period ``p`` starts at
-    ``origin[p]``, is of ``subject[p]``, and owns ``doses[bounds[p]:bounds[p + 1]]``.
+    ``origin[p]``, is of ``subject[p]``, and owns ``doses[bounds[p]:bounds[p + 1]]``. For event
+    records, `dose_record` is the record that gave each dose, and `record_period` is the period of
+    each record.
     """
 
     doses: Array
@@ -26,6 +29,8 @@ class Schedule:
     origin: Array
     subject: Array
     measured_in: int | None = None
+    dose_record: Array | None = None
+    record_period: Array | None = None
 
     @cached_property
     def compartments(self) -> frozenset[int]:
@@ -71,6 +76,13 @@ def _merge(
     return order[order < count], before[count:]
 
 
+def _meet(times: Array, records: Array, slack: Array) -> Array:
+    """Move each time onto a record's that is within `slack`, so that 3 * 0.1 meets 0.3."""
+    known = np.append(np.unique(records), np.inf)
+    nearest = known[np.searchsorted(known, times - slack)]
+    return np.where(nearest <= times + slack, nearest, times)
+
+
 def expand_records(
     opens: Array, subject: Array, time: Array, doses: Array, additional: Array, spacing: Array
 ) -> tuple[Schedule, Array, Array]:
@@ -82,6 +94,10 @@ def expand_records(
     its time, so an observation there is a trough.
     """
     period = np.cumsum(opens) - 1
+    # Only a constant infusion at steady state comes with a time before its record's.
+    doses, endless = doses.copy(), doses[:, TIME] < time
+    doses[endless, TIME], doses[endless, DURATION] = time[endless], 0
+    doses[endless, INTERVAL] = np.inf
     source = np.flatnonzero(doses[:, AMOUNT] > 0)
     check_size("expanded doses", (additional[source] + 1.0).sum())
     copies = additional[source].astype(np.int64) + 1
@@ -89,15 +105,19 @@ def expand_records(
     repeat = ranges(0, copies)
     expanded = doses[source]
     later = repeat > 0
-    # Rounding lets 3 * 0.1 meet a record at 0.3.
-    expanded[later, TIME] = np.round(expanded[:, TIME] + repeat * spacing[source], 10)[later]
+    interval = spacing[source][later]
+    given = expanded[later, TIME] + repeat[later] * interval
+    expanded[later, TIME] = _meet(given, time, 1e-10 * interval + 4 * np.spacing(np.abs(given)))
     expanded[later, INTERVAL] = 0
     rank = np.where(later, len(time), source)
     order, last = _merge(
         period[source], expanded[:, TIME], rank, period, time, np.arange(len(time))
     )
     bounds = np.searchsorted(period[source][order], np.arange(opens.sum() + 1))
-    return Schedule(expanded[order], bounds, time[opens], subject[opens]), period, last
+    schedule = Schedule(
+        expanded[order], bounds, time[opens], subject[opens], None, source[order], period
+    )
+    return schedule, period, last
 
 
 def single_doses(amount: Array, first_time: Array) -> Schedule:

@@ -19,6 +19,10 @@ class Rows:
 
     `limit` is the far end of a censored interval, infinite where it has none. `period` and
     `last` place the row in `schedule`: the doses of that period before index `last` precede it.
+
+    `columns` are those that the curve reads. Any that changes within a subject also has its
+    value at each dose of `schedule` in `dose_columns`, and is in `changing` unless it changes
+    only at resets.
     """
 
     subject: Array
@@ -30,6 +34,8 @@ class Rows:
     last: Array
     schedule: Schedule
     columns: Mapping[str, Array] = field(default_factory=dict)
+    dose_columns: Mapping[str, Array] = field(default_factory=dict)
+    changing: frozenset[str] = frozenset()
 
     @cached_property
     def counts(self) -> Array:
@@ -40,6 +46,21 @@ class Rows:
     def starts(self) -> Array:
         """The first row of each subject."""
         return np.cumsum(self.counts) - self.counts
+
+    @cached_property
+    def own_doses(self) -> tuple[Array, Array, Array]:
+        """The doses of these rows' periods, listed anew for each subject that shares them.
+
+        Returns each one's place in `schedule`, a row of its period, and for each row the place
+        in this list at which its period's doses begin.
+        """
+        opens = np.ones(len(self.time), dtype=bool)
+        opens[1:] = (self.subject[1:] != self.subject[:-1]) | (self.period[1:] != self.period[:-1])
+        row, bounds = np.flatnonzero(opens), self.schedule.bounds
+        begin = bounds[self.period[row]]
+        counts = bounds[self.period[row] + 1] - begin
+        first = (np.cumsum(counts) - counts)[np.cumsum(opens) - 1]
+        return ranges(begin, counts), np.repeat(row, counts), first
 
     def pick(self, rows: Array) -> Self:
         """These rows, which keep their subject numbers."""

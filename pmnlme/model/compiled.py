@@ -14,7 +14,7 @@ from pmnlme.data.cells import Array
 from pmnlme.data.rows import Rows
 from pmnlme.model.graph import Graph
 
-_BLOCK = 60_000  # observations times columns in one call, so that temporaries stay in the cache
+_BLOCK = 60_000  # rows or doses times columns in one call, so that temporaries stay in the cache
 _LOCK = threading.RLock()
 
 
@@ -50,7 +50,7 @@ class Evaluator:
         self.graph, self.rows, self.compiled = graph, rows, compiled
         self._function = (compile_graph if compiled else interpret_graph)(graph.frozen)
         self._arguments = graph.arguments(rows)
-        self._width = max(8, _BLOCK // len(rows.time))
+        self._width = max(8, _BLOCK // max(len(rows.time), len(rows.own_doses[0])))
 
     def __call__(self, phi: Array) -> Array:
         """The graph's output, with one column for each column of `phi`."""

@@ -13,28 +13,31 @@ from pytensor.tensor import TensorVariable
 
 from pmnlme.data.cells import Array, listing
 from pmnlme.data.rows import Rows
-from pmnlme.model.dosing import Doses, UnsupportedError
+from pmnlme.model.dosing import Doses
 from pmnlme.model.params import Param
 from pmnlme.model.residual import Residual
 from pmnlme.model.template import Template
+from pmnlme.model.tracing import tracing
 
 type Inputs = Mapping[str, TensorVariable]
 
 
 def arrays(rows: Rows) -> dict[str, Array]:
     """Everything that a graph may read from the data, by the name of its input."""
-    schedule = rows.schedule
+    schedule, (dose, dose_row, first) = rows.schedule, rows.own_doses
     return {
         "subject": rows.subject,
         "time": rows.time,
         "response": rows.response,
         "censored": rows.censored,
         "limit": rows.limit,
-        "first": schedule.bounds[rows.period],
-        "last": rows.last,
+        "first": first,
+        "last": first + rows.last - schedule.bounds[rows.period],
         "origin": schedule.origin[rows.period],
-        "doses": schedule.doses,
+        "doses": schedule.doses[dose],
+        "dose_row": dose_row,
         **{f"column {name}": values for name, values in rows.columns.items()},
+        **{f"dose_column {name}": values[dose] for name, values in rows.dose_columns.items()},
     }
 
 
@@ -43,23 +46,14 @@ def trace_curve(
 ) -> TensorVariable:
     """The curve, with a row for each observation and a column for each set of parameters."""
     schedule = rows.schedule
-    like = pt.second(inputs["time"][:, None], next(iter(natural.values())))
-    varying = [k for k, x in rows.columns.items() if (x != x[rows.starts][rows.subject]).any()]
-    doses = Doses(dict(inputs), like, schedule, frozenset(varying))
-    arguments: dict[str, Any] = {name: natural[name] for name in template.params}
-    arguments |= {name: np.float64(value) for name, value in template.constants.items()}
-    for name in template.columns:
-        arguments[name] = doses if name == "doses" else inputs[f"column {name}"][:, None]
-    try:
-        curve = pt.as_tensor_variable(template.function(inputs["time"][:, None], **arguments))
-    except UnsupportedError:
-        raise
-    except (TypeError, ValueError, NotImplementedError, AttributeError) as error:
-        raise ValueError(
-            f"The curve {template.name} could not be traced ({error}). Its arguments are "
-            "symbolic: use pytensor.tensor functions (pt.exp, pt.sigmoid, pt.erf, pt.maximum) in "
-            "place of math, SciPy or max, and pt.where or pt.switch in place of `if`."
-        ) from error
+    time = inputs["time"][:, None]
+    params = {name: natural[name] for name in template.params}
+    columns = {name: inputs[f"column {name}"][:, None] for name in rows.columns}
+    doses = Doses(dict(inputs), rows, time, params, columns)
+    known = params | columns | {k: np.float64(value) for k, value in template.constants.items()}
+    arguments = known | ({"doses": doses} if "doses" in template.columns else {})
+    with tracing(f"The curve {template.name}"):
+        curve = pt.as_tensor_variable(template.function(time, **arguments))
     if curve.ndim != 2:
         raise ValueError(
             "The curve must be elementwise and return one output; several are not supported."
@@ -80,6 +74,16 @@ def trace_curve(
     reached = set(ancestors([curve]))
     if unused := [name for name in template.params if natural[name] not in reached]:
         raise ValueError(f"With these data the curve does not depend on {listing(unused)}.")
+    for name, at_doses in rows.dose_columns.items():
+        for kind, values, where in (
+            ("column", rows.columns[name], "observation"),
+            ("dose_column", at_doses, "dose record"),
+        ):
+            if inputs[f"{kind} {name}"] in reached and np.isnan(values).any():
+                raise ValueError(
+                    f"Column {name!r} changes within a subject, so the curve needs its value on "
+                    f"every {where}, but it is blank or missing on some. Fill it in."
+                )
     return curve
 
 

@@ -9,6 +9,7 @@ import cloudpickle
 import numpy as np
 
 from pmnlme.data.cells import Array, listing
+from pmnlme.data.curve_columns import with_columns
 from pmnlme.data.design import Design
 from pmnlme.data.rows import Rows
 from pmnlme.data.table import Data
@@ -131,6 +132,8 @@ class Model:
 
     def rows_for(self, data: Data) -> Rows:
         """The rows of `data` with the columns that the curve reads."""
+        if data is self.data and hasattr(self, "rows"):
+            return self.rows
         names = self.template.columns
         dosed = len(data.rows.schedule.doses) > 0
         if "doses" in names and self.template.needs_doses and not dosed:
@@ -142,13 +145,7 @@ class Model:
             raise ValueError(
                 f"The data hold doses, but {self.template.name} has no `dose` or `doses` argument."
             )
-        for name in names:
-            if name not in data.covariates and name != "doses" and not (dosed and name == "dose"):
-                raise ValueError(
-                    f"The curve's argument {name!r} has no Param or number, so it is read from "
-                    f"the data. {data.covariates.unknown(name)}"
-                )
-        return replace(data.rows, columns={n: data.column(n) for n in names if n != "doses"})
+        return with_columns(data, [name for name in names if name != "doses"])
 
     def density(self) -> Density:
         """The compiled log-likelihood of each subject."""
@@ -156,7 +153,7 @@ class Model:
 
     def curve(self, rows: Rows) -> Evaluator:
         """The curve at `rows`, which may be dosed in other ways than the data."""
-        same = rows.schedule is self.rows.schedule
+        same = rows.schedule is self.rows.schedule and rows.dose_columns is self.rows.dose_columns
         graphs = self.graphs if same else Graphs(self.template, self.observation, rows)
         return Evaluator(graphs.curve, rows, compiled=False)
 

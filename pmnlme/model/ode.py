@@ -6,70 +6,44 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pytensor.scalar as ps
-import pytensor.tensor as pt
 from pytensor.graph import Apply
-from pytensor.graph.fg import FrozenFunctionGraph
-from pytensor.graph.traversal import toposort
 from pytensor.link.numba.dispatch.basic import generate_fallback_impl, numba_funcify
-from pytensor.tensor.elemwise import Elemwise
 
 from pmnlme.data.cells import listing
 from pmnlme.data.doses import INTERVAL
-from pmnlme.model.dosing import Doses, UnsupportedError
+from pmnlme.model.dosing import Doses
 from pmnlme.model.history_op import HistoryOp
+from pmnlme.model.ode_system import System
 from pmnlme.model.params import Param
 from pmnlme.model.template import Template
+from pmnlme.model.tracing import UnsupportedError
 
 type Expression = float | str | Callable[..., Any]
 
 
 class Solve(HistoryOp):
-    """The states at each row, given initial states, lags, bioavailabilities and arguments."""
+    """The states at each row, given initial states, arguments, lags and bioavailabilities."""
 
-    __props__ = ("rates", "stiff", "tolerance")
-    n_data, relative_step = 5, 1e-4
+    __props__ = ("system", "stiff", "tolerance")
+    history, relative_step = ("time", "first", "last", "origin", "doses"), 1e-4
 
-    def __init__(self, rates: FrozenFunctionGraph, stiff: bool, tolerance: float) -> None:
-        self.rates, self.stiff, self.tolerance = rates, stiff, tolerance
-        self.n_outputs = len(rates.outputs)
+    def __init__(self, system: System, stiff: bool, tolerance: float) -> None:
+        self.system, self.stiff, self.tolerance = system, stiff, tolerance
+        self.n_outputs = len(system.rates.outputs) - system.watched
+        self.n_values = len(system.rates.inputs) - 1 - system.watched
+        self.n_routes = 2 * self.n_outputs
 
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
-        """Split the rows into runs that one solve can serve."""
-        from pmnlme.model import ode_solver
+        """Solve for every subject and every column of values."""
+        from pmnlme.model.ode_problems import Problems
+        from pmnlme.model.steady_state import settle
 
-        *values, time, first, last, origin, doses = inputs
-        count, width = values[0].shape
-        opens = np.ones(count, dtype=bool)
-        opens[1:] = (
-            (np.diff(first) != 0)
-            | (np.diff(last) < 0)
-            | (np.diff(time) < 0)
-            | (np.diff(origin) != 0)
-        )
-        # Subjects with no dose share their dose bounds, and differ only in their values.
-        for each in values:
-            if len(each) > 1:
-                opens[1:] |= (each[1:] != each[:-1]).any(axis=1)
-        starts = np.flatnonzero(opens)
-        packed = np.empty((len(starts), width, len(values)))
-        for at, each in enumerate(values):
-            packed[..., at] = each[starts] if len(each) > 1 else each
-        library, method = ode_solver.cyrk()
-        methods = np.array([method(name) for name in ["dop853"] * (not self.stiff) + ["lsoda"]])
-        address = ode_solver.callback(self.rates).address
-        solver = (
-            library,
-            address,
-            methods,
-            np.full(2, self.tolerance),
-        )
-        history = [np.array(each, order="C") for each in (time, first, last, origin, doses)]
-        states = ode_solver.solve_all(
-            solver, packed, self.n_outputs, np.append(starts, count), *history
-        )
-        for storage, state in zip(output_storage, states.T, strict=True):
-            storage[0] = np.ascontiguousarray(state)
+        values, rest = inputs[: self.n_values], inputs[self.n_values : self.n_read]
+        routes, history = rest[: self.n_routes], rest[self.n_routes :]
+        problems = Problems.of(self.system, self.stiff, self.tolerance, values, routes, *history)
+        states = settle(problems).at_rows(history[0], history[2], values[0].shape[1])
+        for storage, state in zip(output_storage, states, strict=False):
+            storage[0] = state
 
 
 @numba_funcify.register(Solve)
@@ -89,43 +63,6 @@ def _evaluate(expression: Expression, known: Mapping[str, Any]) -> Any:
     return known[expression] if isinstance(expression, str) else np.float64(expression)
 
 
-def _scalar_graph(
-    rates: Callable[..., Any], states: Sequence[str], others: Sequence[str]
-) -> FrozenFunctionGraph:
-    """The right-hand side on plain scalars, which compile to code that allocates nothing."""
-    clock, *wanted = _names(rates)
-    tensors = {name: pt.dscalar(name) for name in [clock, *states, *others]}
-    found = rates(tensors[clock], **{name: tensors[name] for name in wanted})
-    if not isinstance(found, Mapping) or set(found) != set(states):
-        raise UnsupportedError(
-            f"The right-hand side must return a dict with the keys {listing(states)}."
-        )
-    outputs = [pt.as_tensor_variable(found[name]) for name in states]
-    scalars = {tensor: ps.float64(name) for name, tensor in tensors.items()}
-    inputs = list(scalars.values())
-
-    def scalar(tensor: Any) -> Any:
-        return (
-            scalars[tensor]
-            if tensor in scalars
-            else ps.constant(tensor.data[()], dtype=tensor.dtype)
-        )
-
-    for node in toposort(outputs):
-        if not isinstance(node.op, Elemwise) or node.outputs[0].ndim:
-            raise UnsupportedError(
-                f"The right-hand side must be elementwise, but it uses {node.op}."
-            )
-        scalars |= zip(
-            node.outputs,
-            node.op.scalar_op.make_node(*map(scalar, node.inputs)).outputs,
-            strict=True,
-        )
-    return FrozenFunctionGraph.from_io(
-        inputs, [ps.cast(scalar(each), "float64") for each in outputs]
-    )
-
-
 def ode_template(
     *,
     states: Mapping[str, Expression],
@@ -141,7 +78,8 @@ def ode_template(
 
     The function takes time and then, by name, the states and other arguments that it needs. It
     returns each state's derivative in a dict. The system starts at time 0, or at a subject's
-    first event record. A solve that fails rejects the values that were proposed.
+    first event record. The solver stops wherever the function switches in time. A solve that
+    fails, or a steady state that does not exist, rejects the values that were proposed.
 
     Parameters
     ----------
@@ -150,7 +88,7 @@ def ode_template(
     output
         What is observed.
     lags, bioavailabilities
-        For the doses into a state.
+        For the doses into a state. They read the time and the columns of each dose's record.
     measured_in
         The state whose CMT the observation records must carry, if they carry one.
     stiff
@@ -197,21 +135,17 @@ def ode_template(
                 doses.schedule.doses[:, INTERVAL] > 0
             ).sum() > doses.schedule.opened_at_steady_state:
                 raise UnsupportedError("SS=2 adds up doses, which only linear closed forms can do.")
-            if varying := [name for name in arguments if name in doses.varying]:
-                raise UnsupportedError(
-                    f"{listing(varying)} changes within a subject, which an ODE's inputs may not."
-                )
             doses.used.update(range(1, len(states) + 1))
             if measured_in is not None:
                 doses.measured_in(list(states).index(measured_in) + 1)
-            values = [
-                pt.atleast_2d(pt.cast(_evaluate(each, known), "float64"))
-                for each in (*before, *others)
-            ]
-            history = [doses.inputs[name] for name in ("time", "first", "last", "origin", "doses")]
-            op = Solve(_scalar_graph(rates, list(states), others), stiff, tolerance)
-            solved = op.make_node(pt.second(doses.like, values[0]), *values[1:], *history).outputs
-            return _evaluate(output, known | dict(zip(states, solved, strict=True)) | {clock: time})
+            origin = known | {clock: doses.inputs["origin"][:, None]}
+            values = [_evaluate(each, origin) for each in (*states.values(), *others)]
+            doses.require_constant(values, "an ODE's right-hand side or initial values")
+            known[clock] = time
+            by_dose = [_evaluate(each, known) for each in before[len(states) :]]
+            op = Solve(System.trace(rates, list(states), others), stiff, tolerance)
+            solved = doses.apply(op, values, by_dose)
+            return _evaluate(output, known | dict(zip(states, solved, strict=True)))
 
         defaults = inspect.signature(rates).parameters
         keywords = [

@@ -1,11 +1,13 @@
 """Integrate every subject's dosing history with CyRK, in one compiled loop."""
 
+import ctypes
 from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
 import numba
 import numpy as np
+import pytensor
 from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.link.numba.dispatch.basic import numba_funcify_ensure_cache
 
@@ -14,7 +16,12 @@ from pmnlme.data.doses import AMOUNT, BY_RATE, COMPARTMENT, DURATION, INTERVAL, 
 
 _EXPLICIT_STEPS = 150  # between two doses; a system that needs more is taken to be stiff
 _MOST_STEPS = 10_000
-_MOST_CYCLES = 5000  # on the way to a steady state
+_SWITCHING_STEPS = 2000  # more for the explicit method, which shortens its steps at each switch
+_MOST_PIECES = 50_000  # between two doses
+_MOST_BOUNDS = 1000  # on the way to one switch
+_ROUNDING = 16 * np.finfo(float).eps  # times that are relatively closer than this are the same
+_DEPTH = 1e-6  # states are followed this far below their scale, as proportional error needs
+_WINDOW = 1e-6  # the share of a piece within which a switch on the states is located
 _AT, _DOSE, _STATE, _BOLUS, _RATE = range(5)  # the columns of an event
 
 
@@ -37,18 +44,28 @@ def cyrk() -> tuple[tuple[Any, ...], Callable[[str], int]]:
     ), find_ode_method_int
 
 
+def _jit(graph: FrozenFunctionGraph) -> Any:
+    # With fast maths, a right-hand side and its marks could disagree on the side of a switch.
+    with pytensor.config.change_flags(numba__fastmath=False):
+        return numba_funcify_ensure_cache(graph.unfreeze())[0]
+
+
 @lru_cache(maxsize=64)
 def callback(rates: FrozenFunctionGraph) -> Any:
-    """The right-hand side as a C function; its arguments end with the infusion rates."""
+    """The right-hand side as a C function of the time since a piece began.
+
+    Its arguments end with the infusion rates, the piece's start, and the two times between which
+    the clock is kept, so that each end of a piece sees its own side of a switch.
+    """
     from numba.np.unsafe.ndarray import to_fixed_tuple
 
-    function = numba_funcify_ensure_cache(rates.unfreeze())[0]
-    states = len(rates.outputs)
+    function, states = _jit(rates), len(rates.outputs)
     others = len(rates.inputs) - 1 - states
-    pointer = numba.types.CPointer(numba.float64)
+    pointer, clock = numba.types.CPointer(numba.float64), others + states
 
     @numba.cfunc(numba.void(pointer, numba.float64, pointer, pointer), error_model="numpy")
-    def derivative(dy: Any, time: float, y: Any, args: Any) -> None:
+    def derivative(dy: Any, elapsed: float, y: Any, args: Any) -> None:
+        time = min(max(args[clock] + elapsed, args[clock + 1]), args[clock + 2])
         values = to_fixed_tuple(numba.carray(y, states), states)
         found = function(time, *values, *to_fixed_tuple(numba.carray(args, others), others))
         for at in range(states):
@@ -57,17 +74,63 @@ def callback(rates: FrozenFunctionGraph) -> Any:
     return derivative
 
 
+@lru_cache(maxsize=64)
+def regime_callback(regime: FrozenFunctionGraph | None) -> Any:
+    """`System.regime` as a C function, or a stand-in that is never called."""
+    from numba.np.unsafe.ndarray import to_fixed_tuple
+
+    kind = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double, ctypes.c_double, ctypes.c_void_p)
+    if regime is None:
+        return kind(lambda *_: 0.0)
+    function, others, number = _jit(regime), len(regime.inputs) - 2, numba.float64
+
+    @numba.cfunc(number(number, number, numba.types.CPointer(number)), error_model="numpy")
+    def between(time: float, until: float, args: Any) -> float:
+        return function(time, until, *to_fixed_tuple(numba.carray(args, others), others))[0]
+
+    pointer = kind(between.address)
+    pointer.code = between  # type: ignore[attr-defined]  # which must live as long as the pointer
+    return pointer
+
+
 @numba.njit(cache=True, error_model="numpy")
-def _advance(solver: Any, y: Array, args: Array, start: float, stops: Array, out: Array) -> bool:
-    """Move `y` from `start` through the increasing `stops`, and write it to `out` at each."""
-    (solve, succeeded, size, states, free), address, methods, tolerances = solver
-    rtol, atol, good = tolerances[:1], tolerances[1:], False
-    for attempt in range(len(methods)):
-        most = _MOST_STEPS if attempt == len(methods) - 1 else _EXPLICIT_STEPS + len(stops)
+def _last_before_switch(regime: Any, args: Array, left: float, end: float, gap: float) -> float:
+    """Bisect for the first change of regime after `left`, to within `gap`; `end` if none."""
+    at, step, coarse, grow = args.ctypes.data, end - left, (end - left) / _MOST_BOUNDS, False
+    current, tries = regime(left, left, at), 0
+    while left < end:
+        right, tries = min(left + step, end), tries + 1
+        same = regime(left, right, at) == current
+        # Bounds cannot tell `a * time` from `b * time` if a is close to b, so then the ends decide.
+        if not same and step <= (gap if tries < _MOST_BOUNDS else max(gap, coarse)):
+            same = regime(right, right, at) == current
+            if not same and step <= gap:
+                break
+        if same:
+            left, step = right, step * (2 if grow else 1)
+        else:
+            step /= 2
+        grow = same
+    return left
+
+
+@numba.njit(cache=True, error_model="numpy")
+def _integrate(solver: Any, y: Array, args: Array, stops: Array, out: Array) -> bool:
+    """Move `y` through one piece, and write it to `out` at `stops`, counted from its start."""
+    (solve, succeeded, size, states, free), address, methods, rtol, atol, peak = solver[:6]
+    watched, good = solver[8], False
+    for attempt in range(len(methods) + watched):
+        most = _MOST_STEPS
+        if attempt < len(methods) - 1:
+            most = _EXPLICIT_STEPS + len(stops) + watched * _SWITCHING_STEPS
+        if watched:
+            # A state that rests on its threshold switches without end; the last try lets it.
+            y[-1], atol[-1] = 0.0, stops[-1] * (_WINDOW if attempt < len(methods) else 1e100)
         result = solve(
-            address, start, stops[-1], y.ctypes.data, y.size, methods[attempt], len(stops) + 1, 0,
-            args.ctypes.data, args.size * 8, most, 100, False, stops.ctypes.data, stops.size,
-            0, 0, 0, rtol.ctypes.data, 1, atol.ctypes.data, 1, np.inf, 0.0, False,
+            address, 0.0, stops[-1], y.ctypes.data, y.size, methods[min(attempt, len(methods) - 1)],
+            len(stops) + 1, 0, args.ctypes.data, args.size * 8, most, 100, False,
+            stops.ctypes.data, stops.size, 0, 0, 0, rtol.ctypes.data, 1,
+            atol.ctypes.data, atol.size, np.inf, 0.0, False,
         )  # fmt: skip
         good = succeeded(result) and size(result) == len(stops)
         if good:
@@ -75,6 +138,7 @@ def _advance(solver: Any, y: Array, args: Array, start: float, stops: Array, out
             for stop in range(len(stops)):
                 for state in range(len(y)):
                     y[state] = out[stop, state] = found[stop * len(y) + state]
+                    peak[state] = max(peak[state], abs(y[state]))
         free(result)
         if good:
             break
@@ -82,22 +146,66 @@ def _advance(solver: Any, y: Array, args: Array, start: float, stops: Array, out
 
 
 @numba.njit(cache=True, error_model="numpy")
-def _events(doses: Array, begin: int, end: int, lag: Array, fraction: Array) -> Array:
-    """Boluses and changes of rate, in order. A steady state brings its unfinished doses."""
+def _advance(solver: Any, y: Array, args: Array, start: float, stops: Array, out: Array) -> bool:
+    """Move `y` from `start` through the increasing `stops`, and write it to `out` at each.
+
+    The way is cut into pieces at the switches in time. `stops` is overwritten.
+    """
+    regime, switches = solver[6], solver[7]
+    end, done = stops[-1], 0
+    gap = _ROUNDING * max(abs(start), abs(end))
+    for _ in range(_MOST_PIECES):
+        reach, args[-3], args[-2], args[-1] = end, start, start, end
+        if switches and end - start > 8 * gap:
+            last = _last_before_switch(regime, args, start + 2 * gap, end - 2 * gap, gap)
+            args[-2], args[-1] = start + 2 * gap, last
+            if last < end - 2 * gap:
+                reach = last
+        while done < len(stops) and stops[done] <= start + gap:
+            for state in range(len(y)):
+                out[done, state] = y[state]
+            done += 1
+        if done == len(stops):
+            return True
+        # The piece's end borrows the place of the first stop that is not before it.
+        final = done
+        while stops[final] < reach:
+            final += 1
+        kept, stops[final] = stops[final], reach
+        for stop in range(done, final + 1):
+            stops[stop] -= start
+        if not _integrate(solver, y, args, stops[done : final + 1], out[done : final + 1]):
+            return False
+        if reach == end:
+            return True
+        stops[final], start, done = kept, reach, final
+    return False
+
+
+@numba.njit(cache=True, error_model="numpy")
+def _events(doses: Array, begin: int, end: int, now: float, routes: Array) -> Array:
+    """Boluses and changes of rate, in order. A steady state brings its doses from `now` on."""
     found = [(0.0, 0.0, 0.0, 0.0, 0.0)][:0]
     for d in range(begin, end):
-        state = int(doses[d, COMPARTMENT]) - 1
-        amount = doses[d, AMOUNT] * fraction[state]
-        duration = doses[d, DURATION] * (fraction[state] if doses[d, BY_RATE] else 1.0)
-        interval = doses[d, INTERVAL]
-        earlier = int(min((lag[state] + duration) / interval, 1e3)) + 1 if interval > 0 else 0
+        state, lag, fraction = doses[d, COMPARTMENT] - 1, routes[d, 0], routes[d, 1]
+        given, interval = doses[d, TIME], doses[d, INTERVAL]
+        if interval == np.inf:
+            # As in NONMEM, a constant infusion takes no lag and no bioavailability.
+            found.append((-np.inf, float(d), state, 0.0, doses[d, AMOUNT]))
+            found.append((given, float(d), state, 0.0, -doses[d, AMOUNT]))
+            continue
+        amount = doses[d, AMOUNT] * fraction
+        duration = doses[d, DURATION] * (fraction if doses[d, BY_RATE] else 1.0)
+        earlier = 0
+        if interval > 0:
+            earlier = int(min((given - now + lag + duration) / interval, 1e4)) + 1
         for back in range(earlier + 1):
-            at = doses[d, TIME] + lag[state] - back * interval
+            at = given + (lag - back * interval)
             if duration > 0:
-                found.append((at, float(d), float(state), 0.0, amount / duration))
-                found.append((at + duration, float(d), float(state), 0.0, -amount / duration))
+                found.append((at, float(d), state, 0.0, amount / duration))
+                found.append((at + duration, float(d), state, 0.0, -amount / duration))
             else:
-                found.append((at, float(d), float(state), amount, 0.0))
+                found.append((at, float(d), state, amount, 0.0))
     found.sort()
     events = np.empty((len(found), 5))
     for row in range(len(found)):
@@ -109,6 +217,7 @@ def _events(doses: Array, begin: int, end: int, lag: Array, fraction: Array) -> 
 @numba.njit(cache=True, error_model="numpy")
 def _run(
     solver: Any,
+    initial: Array,
     y: Array,
     args: Array,
     now: float,
@@ -118,8 +227,10 @@ def _run(
     out: Array,
 ) -> bool:
     """Follow the events from `now`, and write the states at each row to `out`."""
-    rates, row, flowing = args[len(args) - len(y) :], 0, 0
+    rates, peak, row, flowing = args[len(args) - len(y) - 3 : len(args) - 3], solver[5], 0, 0
     rates[:] = 0
+    for state in range(len(y)):
+        y[state], peak[state] = initial[state], abs(initial[state])
     stops, found = np.empty(len(time) + 1), np.empty((len(time) + 1, len(y)))
     for e in range(len(events) + 1):
         at = events[e, _AT] if e < len(events) else np.inf
@@ -142,13 +253,14 @@ def _run(
             return False
         stop = 0
         for i in range(row, end):
-            stop += stops[stop] < time[i]
+            stop += i > row and time[i] > time[i - 1]
             for state in range(len(y)):
                 out[i, state] = found[stop, state]
         if end == len(time):
             break
         row, now, state = end, reached, int(events[e, _STATE])
         y[state] += events[e, _BOLUS] * (at >= now)
+        peak[state] = max(peak[state], abs(y[state]))
         rates[state] += events[e, _RATE]
         flowing += int(np.sign(events[e, _RATE]))
         if not flowing:
@@ -156,78 +268,55 @@ def _run(
     return True
 
 
-@numba.njit(cache=True, error_model="numpy")
-def _steady(solver: Any, y: Array, args: Array, doses: Array, d: int, events: Array) -> bool:
-    """Repeat dose `d` until the state just before it stops changing."""
-    time, last = np.full(1, doses[d, TIME] + doses[d, INTERVAL]), np.full(1, d + 1)
-    rtol, atol = solver[3][0], solver[3][1]
-    before, out = y.copy(), np.empty((1, len(y)))
-    for _ in range(_MOST_CYCLES):
-        if not _run(solver, y, args, doses[d, TIME], events, time, last - 1, out):
-            return False
-        settled = True
-        for state in range(len(y)):
-            settled &= abs(y[state] - before[state]) <= 0.1 * rtol * abs(y[state]) + atol
-            before[state] = y[state]
-        if settled:
-            return True
-    return False
-
-
 @numba.njit(cache=True, nogil=True, error_model="numpy")
 def solve_all(
     solver: Any,
-    values: Array,
-    size: int,
-    bounds: Array,
+    initial: Array,
+    scale: Array,
+    arguments: Array,
+    now: Array,
+    places: Array,
     time: Array,
-    first: Array,
     last: Array,
-    origin: Array,
     doses: Array,
+    routes: Array,
+    out: Array,
 ) -> Array:
-    """The states (column, row, state); NaN where a solve fails.
+    """Write the states to `out` (column, row, state), or NaN where a solve fails.
 
-    Rows ``bounds[r]:bounds[r + 1]`` are one run of increasing times. `values` (run, column, .)
-    holds its initial states, lags, bioavailabilities and then the right-hand side's arguments.
+    The arguments are those of `Problems`. Returns the largest size that each state was seen at.
     """
-    out = np.empty((values.shape[1], len(time), size))
-    tolerances, args = solver[3], np.empty(values.shape[2] - 2 * size)
-    for run in range(len(bounds) - 1):
-        rows = slice(bounds[run], bounds[run + 1])
-        begin, end = first[bounds[run]], last[bounds[run + 1] - 1]
-        for k in range(values.shape[1]):
-            own = values[run, k]
-            y, lag, fraction = own[:size].copy(), own[size : 2 * size], own[2 * size : 3 * size]
-            good, largest = True, 0.0
-            for at in range(len(own)):
-                good &= np.isfinite(own[at]) and (own[at] >= 0 or not size <= at < 3 * size)
-                if at < size:
-                    largest = max(largest, abs(own[at]))
-                elif at >= 3 * size:
-                    args[at - 3 * size] = own[at]
-            for d in range(begin, end):
-                largest = max(largest, doses[d, AMOUNT])
-            # States are followed far below the doses, as proportional error needs.
-            tolerances[1] = 1e-6 * tolerances[0] * (largest if largest > 0 else 1.0)
-            now = origin[bounds[run]]
-            if good and end > begin and doses[begin, INTERVAL] > 0:
-                now = doses[begin, TIME]
-                good = _steady(
-                    solver, y, args, doses, begin, _events(doses, begin, begin + 1, lag, fraction)
-                )
-            if not (
-                good
-                and _run(
-                    solver,
-                    y,
-                    args,
-                    now,
-                    _events(doses, begin, end, lag, fraction),
-                    time[rows],
-                    last[rows],
-                    out[k, rows],
-                )
-            ):
-                out[k, rows] = np.nan
-    return out
+    rtol, atol, peak, watched = solver[3], solver[4], solver[5], solver[8]
+    size, others = initial.shape[1], arguments.shape[1]
+    y, args, peaks = np.empty(size), np.empty(others + size + 3), np.zeros(initial.shape)
+    for p in range(len(initial)):
+        begin, end, column = places[p, 0], places[p, 1], places[p, 2]
+        rows = slice(places[p, 3], places[p, 4])
+        times, lasts, target = time[rows], last[rows], out[places[p, 5], rows]
+        good = True
+        for at in range(others):
+            args[at] = arguments[p, at]
+            good &= np.isfinite(args[at])
+        for state in range(size):
+            atol[state] = _DEPTH * rtol[0] * scale[p, state]
+            good &= np.isfinite(initial[p, state])
+        for d in range(begin, end):
+            for at in range(2):
+                good &= 0 <= routes[column, d, at] < np.inf
+        if good:
+            events = _events(doses, begin, end, now[p], routes[column])
+            good = _run(solver, initial[p], y, args, now[p], events, times, lasts, target)
+            # A state that proves far smaller than its scale, in other units say, gets its own.
+            for _ in range(3):
+                coarse = False
+                for state in range(size - watched):
+                    peaks[p, state], own = peak[state], _DEPTH * rtol[0] * peak[state]
+                    if 1e-300 < own < 1e-4 * atol[state]:
+                        coarse, atol[state] = True, own
+                if not (good and coarse):
+                    break
+                if not _run(solver, initial[p], y, args, now[p], events, times, lasts, target):
+                    break  # it is rounding noise, and the rows that were not reached stand
+        if not good:
+            target[:] = np.nan
+    return peaks

@@ -30,7 +30,7 @@ def _left(rate: float, age: float, duration: float) -> float:
 @numba.njit(inline="always", error_model="numpy")
 def _left_at_steady_state(rate: float, age: float, duration: float, interval: float) -> float:
     """The same for an endless run of doses: the finished ones form a geometric series."""
-    if not (duration - age) / interval < 1e4:
+    if not (duration - age) / interval < 1e4 or rate <= 0:
         return np.nan
     total = 0.0
     while age <= duration and (age < 0 or duration > 0):
@@ -53,13 +53,14 @@ def _superpose(
     """Add up doses ``first[i]:last[i]`` at each row, in time linear in rows plus doses.
 
     Doses that have wholly entered are carried forward as one amount, for as long as the rows
-    move on in time within a period and the parameters stay the same.
+    move on in time within a period and the rate stays the same. `lag` and `fraction` have a row
+    for each dose, or one for all.
     """
     count, width = rate.shape
     out = np.empty((count, width))
     carried, pending = np.zeros(width), np.zeros(width, dtype=np.int64)
-    lag_i, lag_k = int(lag.shape[0] > 1), int(lag.shape[1] > 1)
-    part_i, part_k = int(fraction.shape[0] > 1), int(fraction.shape[1] > 1)
+    lag_d, lag_k = int(lag.shape[0] > 1), int(lag.shape[1] > 1)
+    part_d, part_k = int(fraction.shape[0] > 1), int(fraction.shape[1] > 1)
     for i in range(count):
         onward = i > 0 and first[i] == first[i - 1] and last[i] >= last[i - 1]
         onward = onward and time[i] >= time[i - 1]
@@ -67,10 +68,6 @@ def _superpose(
             same = True
             for k in range(width):
                 same &= rate[i, k] == rate[i - 1, k]
-            for k in range(lag.shape[1] * lag_i):
-                same &= lag[i, k] == lag[i - 1, k]
-            for k in range(fraction.shape[1] * part_i):
-                same &= fraction[i, k] == fraction[i - 1, k]
             onward = same
         if onward:
             elapsed = time[i] - time[i - 1]
@@ -87,11 +84,16 @@ def _superpose(
             for k in range(width):
                 if d < pending[k]:
                     continue
-                part = fraction[i * part_i, k * part_k]
-                age = time[i] - lag[i * lag_i, k * lag_k] - given
+                part = fraction[d * part_d, k * part_k]
+                age = time[i] - lag[d * lag_d, k * lag_k] - given
                 duration = doses[d, DURATION] * (part if doses[d, BY_RATE] else 1.0)
                 if doses[d, COMPARTMENT] != into:
                     left = 0.0
+                elif interval == np.inf:
+                    # As in NONMEM, a constant infusion takes no lag and no bioavailability.
+                    age = time[i] - given
+                    level = amount / rate[i, k] if rate[i, k] > 0 else np.nan
+                    left = level * np.exp(-rate[i, k] * age)
                 elif interval > 0:
                     left = (
                         part * amount * _left_at_steady_state(rate[i, k], age, duration, interval)
@@ -120,14 +122,16 @@ class Superpose(HistoryOp):
     """What is left in a compartment, given the rate of loss, the lag and the bioavailability."""
 
     __props__ = ("compartment",)
-    n_data, relative_step = 4, 1e-5
+    history = ("time", "first", "last", "doses")
+    n_values, n_routes, relative_step = 1, 2, 1e-5
 
     def __init__(self, compartment: int) -> None:
         self.compartment = compartment
 
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
         """Evaluate outside a compiled graph."""
-        output_storage[0][0] = _compiled()(*map(np.ascontiguousarray, inputs), self.compartment)
+        read = map(np.ascontiguousarray, inputs[: self.n_read])
+        output_storage[0][0] = _compiled()(*read, self.compartment)
 
 
 @register_funcify_and_cache_key(Superpose)
@@ -136,7 +140,7 @@ def _compile(op: Superpose, node: Apply | None = None, **kwargs: Any) -> tuple[A
 
     @numba_njit
     def superpose(
-        rate: Any, lag: Any, fraction: Any, time: Any, first: Any, last: Any, doses: Any
+        rate: Any, lag: Any, fraction: Any, time: Any, first: Any, last: Any, doses: Any, *_: Any
     ) -> Any:
         return function(
             packed(rate),
