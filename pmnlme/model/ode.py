@@ -30,7 +30,7 @@ class Solve(HistoryOp):
     def __init__(self, system: System, stiff: bool, tolerance: float) -> None:
         self.system, self.stiff, self.tolerance = system, stiff, tolerance
         self.n_outputs = len(system.rates.outputs) - system.watched
-        self.n_values = len(system.rates.inputs) - 1 - system.watched
+        self.n_values = self.n_outputs + system.n_arguments
         self.n_routes = 2 * self.n_outputs
 
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:

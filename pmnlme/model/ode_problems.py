@@ -114,6 +114,7 @@ class Problems:
             ode_solver.regime_callback(system.regime),
             system.regime is not None,
             int(system.watched),
+            int(system.ramped),
         )
         own = self.initial, self.scale, self.arguments, self.now, self.places
         out = np.empty((width, len(time), size))

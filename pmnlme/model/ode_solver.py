@@ -16,7 +16,7 @@ from pmnlme.data.doses import AMOUNT, BY_RATE, COMPARTMENT, DURATION, INTERVAL, 
 
 _EXPLICIT_STEPS = 150  # between two doses; a system that needs more is taken to be stiff
 _MOST_STEPS = 10_000
-_SWITCHING_STEPS = 2000  # more for the explicit method, which shortens its steps at each switch
+_SWITCHING_STEPS = 500  # more if the states switch, as the steps shorten at each crossing
 _MOST_PIECES = 50_000  # between two doses
 _MOST_BOUNDS = 1000  # on the way to one switch
 _ROUNDING = 16 * np.finfo(float).eps  # times that are relatively closer than this are the same
@@ -118,18 +118,25 @@ def _last_before_switch(regime: Any, args: Array, left: float, end: float, gap: 
 def _integrate(solver: Any, y: Array, args: Array, stops: Array, out: Array) -> bool:
     """Move `y` through one piece, and write it to `out` at `stops`, counted from its start."""
     (solve, succeeded, size, states, free), address, methods, rtol, atol, peak = solver[:6]
-    watched, good = solver[8], False
+    watched, ramped, good = solver[8], solver[9], False
+    bands, relative = args[len(args) - 2 * len(y) - 4 :], rtol.copy() if ramped else rtol
     for attempt in range(len(methods) + watched):
         most = _MOST_STEPS
         if attempt < len(methods) - 1:
-            most = _EXPLICIT_STEPS + len(stops) + watched * _SWITCHING_STEPS
+            most = _EXPLICIT_STEPS + len(stops) + (watched | ramped) * _SWITCHING_STEPS
+        if ramped:
+            # A ramp is stiff, so only LSODA gets one, with a tolerance fine enough to resolve it.
+            stiff = attempt >= len(methods) - 1
+            bands[0], relative[0] = stiff * rtol[0], max(rtol[0] / (100 if stiff else 1), 1e-13)
+            for state in range(len(y)):
+                bands[1 + state] = stiff * 1e4 * atol[state]
         if watched:
             # A state that rests on its threshold switches without end; the last try lets it.
             y[-1], atol[-1] = 0.0, stops[-1] * (_WINDOW if attempt < len(methods) else 1e100)
         result = solve(
             address, 0.0, stops[-1], y.ctypes.data, y.size, methods[min(attempt, len(methods) - 1)],
             len(stops) + 1, 0, args.ctypes.data, args.size * 8, most, 100, False,
-            stops.ctypes.data, stops.size, 0, 0, 0, rtol.ctypes.data, 1,
+            stops.ctypes.data, stops.size, 0, 0, 0, relative.ctypes.data, 1,
             atol.ctypes.data, atol.size, np.inf, 0.0, False,
         )  # fmt: skip
         good = succeeded(result) and size(result) == len(stops)
@@ -288,7 +295,8 @@ def solve_all(
     """
     rtol, atol, peak, watched = solver[3], solver[4], solver[5], solver[8]
     size, others = initial.shape[1], arguments.shape[1]
-    y, args, peaks = np.empty(size), np.empty(others + size + 3), np.zeros(initial.shape)
+    args = np.empty(others + solver[9] * (1 + size) + size + 3)
+    y, peaks = np.empty(size), np.zeros(initial.shape)
     for p in range(len(initial)):
         begin, end, column = places[p, 0], places[p, 1], places[p, 2]
         rows = slice(places[p, 3], places[p, 4])

@@ -13,7 +13,7 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import Elemwise
 
 from pmnlme.data.cells import listing
-from pmnlme.model.switches import regime_in_states, regime_in_time
+from pmnlme.model.switches import regime_in_states, regime_in_time, with_ramps
 from pmnlme.model.tracing import UnsupportedError
 
 
@@ -25,7 +25,8 @@ class System:
     ----------
     rates
         From time, the states and the other arguments to the derivatives. If `watched`, there is
-        one more state than the user's, whose derivative is `regime_in_states`.
+        one more state than the user's, whose derivative is `regime_in_states`. If `ramped`, the
+        arguments end with the bands of `with_ramps`: a relative one, and one for each state.
     regime
         From two times and the other arguments to `regime_in_time`, if there is one.
     settling
@@ -36,7 +37,9 @@ class System:
 
     rates: FrozenFunctionGraph
     regime: FrozenFunctionGraph | None
+    n_arguments: int
     watched: bool
+    ramped: bool
     settling: tuple[int, ...]
     timed: bool
 
@@ -67,11 +70,17 @@ class System:
         regime, watch = regime_in_time(rates, time, until, y), regime_in_states(rates, y)
         if watch is not None:
             y, rates = [*y, ps.float64("watch")], [*rates, watch]
+        relative, *floors = bands = [ps.float64() for _ in range(1 + len(y))]
+        widths = {state: relative * abs(state) + x for state, x in zip(y, floors, strict=True)}
+        rates[: len(states)] = with_ramps(rates[: len(states)], widths)
+        ramped = relative in set(ancestors(rates))
         freeze = FrozenFunctionGraph.from_io
         return cls(
-            freeze([time, *y, *arguments], rates),
+            freeze([time, *y, *arguments, *bands * ramped], rates),
             None if regime is None else freeze([time, until, *arguments], [regime]),
+            len(others),
             watch is not None,
+            ramped,
             tuple(settling),
             any(time in reads[at] for at in settling),
         )

@@ -7,15 +7,15 @@ in each argument. Its range over an interval of time is then spanned by its valu
 its arguments' ranges, which is interval arithmetic, and shows whether the later marks can change.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from itertools import product
 from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
-from pytensor.graph import Apply
-from pytensor.graph.traversal import toposort
+from pytensor.graph import Apply, graph_replace
+from pytensor.graph.traversal import ancestors, toposort
 
 _STAIRS = (ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero, ps.IntDiv)
 
@@ -122,3 +122,48 @@ def regime_in_states(rates: Sequence[Any], states: Sequence[Any]) -> Any:
 
     marks = [x for n in nodes if n.out in reached and not guards_zero(n) for x in _jumps(n)]
     return _combined(marks) if len(marks) > 1 else None
+
+
+def with_ramps(rates: Sequence[Any], bands: Mapping[Any, Any]) -> list[Any]:
+    """The right-hand side with each comparison of states turned into a ramp from 0 to 1.
+
+    A state that is pushed towards its threshold from both sides, as by a thermostat, switches
+    without end. On a ramp it comes to rest, at the mixture of the two sides that holds it there
+    (Filippov's solution). A ramp is as wide as the states' `bands`, and a step if they are zero.
+    """
+    nodes = list(toposort(rates))
+    reached = _downstream(bands, nodes)
+    ramped: dict[Any, Any] = {}
+
+    def value(x: Any) -> Any:
+        return ramped[x] if x in ramped else ps.cast(x, "float64")
+
+    def above(a: Any, b: Any) -> Any:
+        gap = value(a) - value(b)
+        read = set(ancestors([gap]))
+        moved = (graph_replace(gap, {y: y + band}) for y, band in bands.items() if y in read)
+        width = reduce(ps.add, (abs(each - gap) for each in moved))
+        return ps.switch(gap > 0, ps.switch(gap < width, gap / width, 1.0), 0.0)
+
+    for node in nodes:
+        op, (x, *rest), logical = node.op, node.inputs, node.out.dtype == "bool"
+        if node.out in reached and isinstance(op, ps.GT | ps.LE | ps.LT | ps.GE):
+            share = above(x, *rest) if isinstance(op, ps.GT | ps.LE) else above(*rest, x)
+            ramped[node.out] = share if isinstance(op, ps.GT | ps.LT) else 1 - share
+        elif node.out in reached and isinstance(op, ps.Sign):
+            ramped[node.out] = above(x, ps.constant(0.0)) - above(ps.constant(0.0), x)
+        elif ramped.keys().isdisjoint(node.inputs):
+            continue
+        elif isinstance(op, ps.Switch):
+            share, (yes, no) = value(x if x.dtype == "bool" else ps.neq(x, 0)), map(value, rest)
+            mixed = no + share * (yes - no)  # NaN where the test guards a root or a logarithm
+            usable = (share > 0) & (share < 1) & (abs(mixed) < np.inf)
+            ramped[node.out] = ps.switch(usable, mixed, ps.switch(x, yes, no))
+        elif logical and isinstance(op, ps.AND | ps.Mul):
+            ramped[node.out] = reduce(ps.mul, map(value, node.inputs))
+        elif logical and isinstance(op, ps.OR | ps.Invert):
+            none = reduce(ps.mul, (1 - value(each) for each in node.inputs))
+            ramped[node.out] = 1 - none if rest else none
+        elif not _is_whole(node) or (isinstance(op, ps.Add | ps.Sub | ps.Mul) and not logical):
+            ramped[node.out] = op(*map(value, node.inputs))
+    return [value(each) for each in rates]
