@@ -92,6 +92,15 @@ def test_a_window_on_a_state_is_not_missed():
     assert found[0] == pytest.approx(window(60, 0.1, 24, 24.5), rel=1e-5)
 
 
+@pytest.mark.parametrize("stiff", [False, True])
+def test_a_state_rests_on_its_threshold(stiff):
+    def rates(time, x, k):
+        return {"x": pt.where(x < 5, 1, 0) - k * x}
+
+    found = solved(rates, [3, 15, 200], stiff=stiff, k=0.1)
+    np.testing.assert_allclose(found, [10 * -np.expm1(-0.3), 5, 5], rtol=1e-6)
+
+
 def test_a_switch_that_differs_by_subject_is_fitted():
     rng, times = np.random.default_rng(0), np.array([10.0, 28, 32, 40, 55])
     start, k = rng.uniform(18, 25, (30, 1)), 0.1 * rng.lognormal(0, 0.2, (30, 1))

@@ -78,9 +78,9 @@ def _merge(
 
 def _meet(times: Array, records: Array, slack: Array) -> Array:
     """Move each time onto a record's that is within `slack`, so that 3 * 0.1 meets 0.3."""
-    known = np.append(np.unique(records), np.inf)
-    nearest = known[np.searchsorted(known, times - slack)]
-    return np.where(nearest <= times + slack, nearest, times)
+    known = np.append(-np.inf, np.unique(records))
+    latest = known[np.searchsorted(known, times + slack, side="right") - 1]
+    return np.where(latest >= times - slack, latest, times)
 
 
 def expand_records(

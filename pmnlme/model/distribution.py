@@ -1,6 +1,6 @@
 """A user's PyMC distribution for one observation, applied to many at once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -80,7 +80,7 @@ class Distribution:
         graph = _for_rows(graph, [response, *scalars], [y, *arguments])
         return pt.second(arguments[0], graph)
 
-    def draw(self, arguments: Sequence[Any], seed: int) -> Any:
+    def draw(self, arguments: Iterable[Any], seed: int) -> Any:
         """One response for each entry of these equally long vectors."""
         import pymc as pm
 

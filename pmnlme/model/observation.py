@@ -85,7 +85,7 @@ class Observation(Residual):
 
     def random(self, f: Any, values: Values, rng: Any) -> Any:
         """Simulated responses."""
-        arguments = np.array(np.broadcast_arrays(f, *map(values.get, self.params)))
+        arguments = np.array(np.broadcast_arrays(f, *(values[name] for name in self.params)))
         usable, drawn = np.isfinite(arguments).all(axis=0), np.full(arguments.shape[1:], np.nan)
         drawn[usable] = self._distribution.draw(arguments[:, usable], int(rng.integers(2**31)))
         return drawn

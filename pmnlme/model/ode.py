@@ -92,7 +92,7 @@ def ode_template(
     measured_in
         The state whose CMT the observation records must carry, if they carry one.
     stiff
-        Go straight to LSODA, which handles stiff systems. By default DOP853 is tried first.
+        Go straight to a method for stiff systems. By default DOP853 is tried first.
     tolerance
         The solver's relative tolerance.
     **params

@@ -104,10 +104,12 @@ class Problems:
     def _solve(self, time: Array, last: Array, width: int) -> tuple[Array, Array]:
         system, size = self.system, self.initial.shape[1]
         library, method = ode_solver.cyrk()
+        # LSODA often fails to notice that a ramp has made the system stiff.
+        names = ["dop853"] * (not self.stiff) + ["radau" if system.ramped else "lsoda"]
         solver = (
             library,
             ode_solver.callback(system.rates).address,
-            np.array([method(name) for name in ["dop853"] * (not self.stiff) + ["lsoda"]]),
+            np.array([method(name) for name in names]),
             np.full(1, self.tolerance),
             np.empty(size),  # room for the absolute tolerances, and for the peaks
             np.empty(size),

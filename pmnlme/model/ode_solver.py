@@ -16,7 +16,7 @@ from pmnlme.data.doses import AMOUNT, BY_RATE, COMPARTMENT, DURATION, INTERVAL, 
 
 _EXPLICIT_STEPS = 150  # between two doses; a system that needs more is taken to be stiff
 _MOST_STEPS = 10_000
-_SWITCHING_STEPS = 500  # more if the states switch, as the steps shorten at each crossing
+_SWITCHING_STEPS = 150  # more if the states switch, as the steps shorten at each crossing
 _MOST_PIECES = 50_000  # between two doses
 _MOST_BOUNDS = 1000  # on the way to one switch
 _ROUNDING = 16 * np.finfo(float).eps  # times that are relatively closer than this are the same
@@ -125,7 +125,7 @@ def _integrate(solver: Any, y: Array, args: Array, stops: Array, out: Array) -> 
         if attempt < len(methods) - 1:
             most = _EXPLICIT_STEPS + len(stops) + (watched | ramped) * _SWITCHING_STEPS
         if ramped:
-            # A ramp is stiff, so only LSODA gets one, with a tolerance fine enough to resolve it.
+            # A ramp is stiff, so only the stiff method gets one, and a tolerance to resolve it.
             stiff = attempt >= len(methods) - 1
             bands[0], relative[0] = stiff * rtol[0], max(rtol[0] / (100 if stiff else 1), 1e-13)
             for state in range(len(y)):

@@ -148,7 +148,7 @@ def with_ramps(rates: Sequence[Any], bands: Mapping[Any, Any]) -> list[Any]:
     for node in nodes:
         op, (x, *rest), logical = node.op, node.inputs, node.out.dtype == "bool"
         if node.out in reached and isinstance(op, ps.GT | ps.LE | ps.LT | ps.GE):
-            share = above(x, *rest) if isinstance(op, ps.GT | ps.LE) else above(*rest, x)
+            share = above(x, rest[0]) if isinstance(op, ps.GT | ps.LE) else above(rest[0], x)
             ramped[node.out] = share if isinstance(op, ps.GT | ps.LT) else 1 - share
         elif node.out in reached and isinstance(op, ps.Sign):
             ramped[node.out] = above(x, ps.constant(0.0)) - above(ps.constant(0.0), x)

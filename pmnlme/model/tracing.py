@@ -15,7 +15,11 @@ from typing import Any
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-_LIBRARIES = {"pytensor", "pymc", "pymc_extras", "numba", "pmnlme", *sys.stdlib_module_names}
+# These compare symbols for their own ends.
+_LIBRARIES = {
+    *("pmnlme", "pytensor", "pymc", "pymc_extras", "numba", "cachetools"),
+    *sys.stdlib_module_names,
+}
 _LOCK = threading.RLock()
 
 
@@ -43,13 +47,14 @@ _OPERATORS = {
 }
 
 
-def _for_users(theirs: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+def _for_users(name: str) -> Callable[..., Any]:
     thread = threading.get_ident()
 
-    def operator(*operands: Any) -> Any:
+    def operator(value: Any, *others: Any) -> Any:
         package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-        own = package not in _LIBRARIES and threading.get_ident() == thread
-        return (theirs if own else usual)(*operands)
+        if package in _LIBRARIES or threading.get_ident() != thread:
+            return getattr(super(TensorVariable, value), name)(*others)
+        return _OPERATORS[name](value, *others)
 
     return operator
 
@@ -60,8 +65,7 @@ def tracing(what: str) -> Iterator[None]:
     with _LOCK:
         added = [name for name in _OPERATORS if name not in vars(TensorVariable)]
         for name in added:
-            usual = getattr(TensorVariable, name)
-            setattr(TensorVariable, name, _for_users(_OPERATORS[name], usual))
+            setattr(TensorVariable, name, _for_users(name))
         try:
             yield
         except UnsupportedError:
