@@ -50,7 +50,7 @@ def _turns(node: Apply, moving: Sequence[bool]) -> list[Any]:
     """
     op, x = node.op, node.inputs[0]
     if isinstance(op, ps.Sin | ps.Cos | ps.Tan):
-        return [ps.floor(x * (2 / np.pi))]
+        return [ps.floor(x / np.pi + (0.0 if isinstance(op, ps.Cos) else 0.5))]
     if isinstance(op, ps.Sqr | ps.Cosh | ps.Reciprocal):
         return [x < 0]
     if isinstance(op, ps.Pow) and moving[0]:
