@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from scipy.linalg import orth
-from scipy.special import comb
+from scipy.special import betaln, comb
 
 import pmnlme as nl
 from benchmarks import reference
@@ -191,6 +191,23 @@ def test_own_grid_slab_and_prior():
     ):
         with pytest.raises(ValueError, match=r"spike|slab|prior|Prior"):
             nl.select(model, **options)
+
+
+@pytest.mark.parametrize("verb", ["select", "scan"])
+def test_a_beta_prior_on_the_rate_reaches_the_criterion(verb):
+    table, x = linear(4, n=60, q=12, effects=(2, 0.6, 0.3))
+    model, sizes = on_intercept(table, x), []
+    options = QUIET | ({"by": lambda name: int(name[1:]) % 2} if verb == "scan" else {})
+    for a, b in [(1, 1e9), (1, 1), (1000, 1)]:
+        found = getattr(nl, verb)(model.replace(priors={"inclusion": (a, b)}), **options)
+        size, loglik = found.table["size"], found.table["loglik"]
+        odds = betaln(a + size, b + 12 - size) - betaln(a, b + 12)
+        np.testing.assert_allclose(
+            found.table["ebic"], -2 * loglik + size * np.log(60) - 2 * odds, atol=1e-3
+        )
+        sizes.append(len(found.selected["a"]))
+    assert sizes[0] == 1 <= sizes[1] < sizes[2]
+    assert getattr(nl, verb)(model, prior=(1, 1e9), **options).selected == {"a": ["x0"]}
 
 
 @pytest.mark.parametrize("start", ["empty", "full"])

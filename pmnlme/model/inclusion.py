@@ -1,7 +1,7 @@
 """The spike-and-slab prior's settings: which candidates are likely, and how large effects are."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
 from typing import Any, Self
@@ -40,12 +40,14 @@ class Inclusion:
     """The prior on which of one parameter's candidates are in.
 
     Those with a stated probability have its `log_odds`. The others, NaN there, share an unknown
-    rate with a Beta(a, b) prior.
+    rate with a Beta(a, b) prior. If the user gave that prior, `stated_for` is how many share it,
+    counting any that `take` has left out; under the default it is zero.
     """
 
     a: float
     b: float
     log_odds: Array
+    stated_for: int = 0
 
     @classmethod
     def read(cls, given: Any, terms: pd.Index, known: pd.Index) -> Self:
@@ -75,18 +77,36 @@ class Inclusion:
         if stated is not None and not stated.between(0, 1, inclusive="neither").all():
             raise ValueError("Prior inclusion probabilities must lie strictly between 0 and 1.")
         a, b = shape or (1, max(1, np.isnan(probability).sum()))
-        if not (a > 0 and b > 0):
-            raise ValueError(f"The inclusion prior's a and b must be positive, not {a} and {b}.")
-        return cls(float(a), float(b), logit(probability))
+        if not all(
+            np.ndim(x) == 0 and 0 < pd.to_numeric(x, errors="coerce") < np.inf for x in (a, b)
+        ):
+            raise ValueError(
+                f"The inclusion prior's a and b must be positive numbers, not {a!r} and {b!r}."
+            )
+        return cls(float(a), float(b), logit(probability), len(terms) if shape else 0)
 
     @cached_property
     def shared(self) -> Array:
         """Which candidates share the unknown rate."""
         return np.isnan(self.log_odds)
 
+    @cached_property
+    def unstated(self) -> Array:
+        """Which candidates the user gave no prior for."""
+        return self.shared & (not self.stated_for)
+
+    def stated_log_odds(self, count: int) -> float:
+        """The log odds of one set of `count` candidates against none, under a given Beta prior.
+
+        That is ``B(a + count, b + q - count) / B(a, b + q)``, as a product that stays accurate
+        when b is huge.
+        """
+        before = np.arange(min(count, self.stated_for))
+        return float(np.log((self.a + before) / (self.b + (self.stated_for - 1 - before))).sum())
+
     def take(self, terms: Array) -> Self:
         """The same prior on some of the candidates."""
-        return type(self)(self.a, self.b, self.log_odds[terms])
+        return replace(self, log_odds=self.log_odds[terms])
 
     def logp(self, included: Any, log_gamma: Any = gammaln) -> Any:
         """The log-probability of a 0/1 vector, with the rate integrated out; NumPy or PyTensor."""

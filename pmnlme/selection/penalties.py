@@ -59,9 +59,10 @@ class Counted:
 class Extended:
     """``eBIC = -2 loglik + |S| log N + 2 log C(Q, |S|)`` (Chen and Chen 2008).
 
-    A factor counts its columns in the first charge, and once in the second. A candidate with a
-    stated prior probability pays twice its log odds against in place of the second. `elsewhere`
-    counts pairs that belong to the same search but not to these pools.
+    A factor counts its columns in the first charge, and once in the second. The second stands for
+    a prior on the support, so candidates whose prior the user gave pay twice that prior's log odds
+    against them in its place. `elsewhere` counts the other pairs that belong to the same search
+    but not to these pools.
     """
 
     candidates: Candidates
@@ -69,10 +70,16 @@ class Extended:
     elsewhere: int = 0
     name: str = "ebic"
 
-    def _multiplicity(self, support: frozenset[Pair], more: int = 0) -> float:
-        searched = self.elsewhere + sum(int(each.shared.sum()) for each in self.inclusion.values())
-        chosen = sum(np.isnan(self.inclusion[param].log_odds[term]) for param, term in support)
-        return multiplicity(searched, chosen + more)
+    def _size(self, support: frozenset[Pair], more: int | None = None) -> float:
+        """The charges that depend on how many are in, with one more on the parameter `more`."""
+        searched, chosen, log_odds = self.elsewhere, 0, 0.0
+        for param, prior in self.inclusion.items():
+            terms = [term for owner, term in support if owner == param]
+            count = int(prior.shared[terms].sum()) + (param == more)
+            searched += int(prior.unstated.sum())
+            chosen += 0 if prior.stated_for else count
+            log_odds += prior.stated_log_odds(count)
+        return multiplicity(searched, chosen) - 2 * log_odds
 
     def _own(self, param: int, terms: int | slice) -> Array:
         widths = self.candidates.pools[param].design.widths[terms]
@@ -82,9 +89,9 @@ class Extended:
     def total(self, choice: Choice, structure: Structure) -> float:
         """See `Penalty`."""
         own = sum(float(self._own(*pair)) for pair in sorted(choice.support))
-        return own + self._multiplicity(choice.support)
+        return own + self._size(choice.support)
 
     def entry(self, choice: Choice, param: int) -> Array:
         """See `Penalty`."""
-        rise = self._multiplicity(choice.support, 1) - self._multiplicity(choice.support)
+        rise = self._size(choice.support, param) - self._size(choice.support)
         return self._own(param, slice(None)) + rise * self.inclusion[param].shared

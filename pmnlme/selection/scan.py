@@ -71,6 +71,7 @@ def scan(
         inclusion = candidates.inclusion(prior)
         members = _members(candidates, by)
         priors = [(each.a, each.b, each.log_odds) for each in inclusion.values()]
+        stated = [param for param, each in inclusion.items() if each.stated_for]
         identity = partial(
             digest,
             model,
@@ -81,6 +82,7 @@ def scan(
             settings.slab,
             search,
             min_carriers,
+            stated,
         )
         store = Checkpoint(checkpoint, identity, random_seed)
         base = maximize(model, model.structure(), store.rng(0), progress, ROUGH)[0]
@@ -155,7 +157,7 @@ def _share(
     """The prior on some terms, and how many others of the whole search eBIC must count."""
     own = {param: inclusion[param].take(at) for param, at in terms.items() if len(at)}
     everywhere, here = (
-        sum(int(each.shared.sum()) for each in priors.values()) for priors in (inclusion, own)
+        sum(int(each.unstated.sum()) for each in priors.values()) for priors in (inclusion, own)
     )
     return own, everywhere - here
 

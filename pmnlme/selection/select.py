@@ -52,7 +52,9 @@ def select(
         subjects, and there are 20 spikes from 1e-6 to 1e-2 of it.
     prior
         The inclusion prior, in place of the model's: ``(a, b)`` for a Beta prior on the rate,
-        a probability, or ``{param: {candidate: probability}}``. By default Beta(1, q).
+        a probability, or ``{param: {candidate: probability}}``. A prior that you give also
+        replaces the last term of eBIC, by twice its log odds against the support. With none the
+        path uses Beta(1, q), and eBIC is plain.
     search
         ``False`` stops after the path, which is the published procedure.
     min_carriers
