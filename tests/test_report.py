@@ -253,7 +253,7 @@ def test_bad_files_and_other_templates_are_refused(tmp_path):
         "cut off": lambda: other.write_bytes(path.read_bytes()[:20_000]),
         "not a netCDF": lambda: other.write_text("a,b\n1,2\n"),
         "not written by": lambda: xr.Dataset({"a": 1}).to_netcdf(other),
-        "format 2.*Upgrade": lambda: xr.Dataset(attrs={"pmnlme_format": 2}).to_netcdf(other),
+        "format 3.*Upgrade": lambda: xr.Dataset(attrs={"pmnlme_format": 3}).to_netcdf(other),
     }
     for message, write in writers.items():
         write()

@@ -15,13 +15,13 @@ from pmnlme.bayes.collapsed import Regressors
 from pmnlme.bayes.correlation import correlation_factor
 from pmnlme.bayes.names import variable_name
 from pmnlme.bayes.observed import observe
+from pmnlme.bayes.redraws import guard_redraws
 from pmnlme.bayes.step import Coefficient, Plan
 from pmnlme.bayes.subjects import Conditioned, subject_values
 from pmnlme.data.cells import Array, listing
 from pmnlme.model.candidates import Candidates
 from pmnlme.model.defaults import Defaults
 from pmnlme.model.inclusion import for_param, variances
-from pmnlme.model.model import Model
 from pmnlme.model.running import Progress
 
 _DIMENSIONS = {"subject", "obs", "param", "effect", "pair", "every_param", "chain", "draw"}
@@ -34,25 +34,32 @@ class Builder:
     other data reuse its compiled code.
     """
 
-    def __init__(
-        self, model: Model, min_carriers: int | None, progress: Progress, reusable: bool = False
-    ) -> None:
+    def __init__(self, candidates: Candidates, progress: Progress, reusable: bool = False) -> None:
         self._reusable, self._numbers = reusable, count_from()
+        self.candidates, model = candidates, candidates.model
         self.model, self.structure = model, model.structure()
-        self.candidates = Candidates.prepare(model, min_carriers)
         # nutpie compiles afresh each time, and is quicker at it with constants.
         self._reusable &= bool(self.candidates.pools)
         self._inclusion = self.candidates.inclusion()
-        self.defaults, self._priors = Defaults.of(model), model.checked_priors.given
+        self._priors = model.checked_priors.given
         if clash := set(model.params) & _DIMENSIONS:
             raise ValueError(f"PyMC needs {listing(clash)} as a dimension. Rename that parameter.")
         self.anchor = Anchor.fit(self.candidates, progress)
         self.base = self.anchor.maximum
         at = [self.base.structure.coef_labels.index(label) for label in self.structure.coef_labels]
-        limit = np.diag(self.base.surface.scales.width[self.structure.owner] ** -2)
-        strength, axes = np.linalg.eigh(limit - self.base.point.hessian[np.ix_(at, at)])
         # The standardised coefficients of `structure`, and roughly their covariance.
-        self.coef, self.covariance = self.base.theta[at], axes / np.abs(strength) @ axes.T
+        self.coef, information = self.base.theta[at], -self.base.point.hessian[np.ix_(at, at)]
+        self.defaults = Defaults.around(
+            self.structure,
+            model.starts[-1],
+            self.coef,
+            information,
+            np.diag(self.base.point.surrogate.omega),
+            self.base.surface.scales.width,
+        )
+        units = np.outer(*[self.defaults.unit[self.structure.owner]] * 2)
+        strength, axes = np.linalg.eigh(np.eye(len(at)) + information * units)
+        self.covariance = axes / np.abs(strength) @ axes.T * units
         self.plans: dict[int, Plan] = {}
         structure, names = self.structure, self.structure.names
         self._conditioned = Conditioned.from_fit(
@@ -72,6 +79,9 @@ class Builder:
             mean = self._means()
             phi = self._subjects(mean)
             observe(model, [phi.get(j, each) for j, each in enumerate(mean)])
+        # Draws are stored in this order; see `subjects_first` for why it matters.
+        self.pymc.free_RVs.sort(key=lambda each: each.name != self.name("phi"))
+        guard_redraws(self.pymc)
 
     def name(self, wanted: str) -> str:
         """The name of one of the library's variables, which gives way to the user's."""

@@ -7,12 +7,14 @@ import xarray as xr
 
 from pmnlme.bayes import likelihoods
 from pmnlme.bayes.build import Builder
-from pmnlme.bayes.inclusion import inclusion_tables
-from pmnlme.bayes.posterior import population_of, remember, visited_effects
+from pmnlme.bayes.counts import OFTEN
+from pmnlme.bayes.inclusion import add_inclusion
+from pmnlme.bayes.posterior import population_of, remember, subjects_first, visited_effects
+from pmnlme.bayes.sampling import sparse_names
 from pmnlme.data.cells import Array, listing
 from pmnlme.model.running import Progress
 
-_SHOWN = 0.05  # the share of draws that earns a candidate a place in `beta`
+_DRAWN = ("posterior", "warmup_posterior")
 
 
 def finish(
@@ -22,16 +24,18 @@ def finish(
     log_likelihood: str | None,
     posterior_predictive: bool,
     progress: Progress,
-) -> xr.DataTree:
+) -> None:
     """Add the candidates' tables, the log-likelihood and replicated data."""
     model, name = builder.model, builder.name("y")
     if builder.plans:
         _gather_effects(idata, builder)
+    for group in filter(idata.children.__contains__, _DRAWN):
+        idata[group] = subjects_first(idata[group].to_dataset())
+    idata.attrs["quantities"] = "\n".join(_quantities(idata, builder))
     population = population_of(idata, model)
     if builder.plans:
         plans = {builder.structure.names[j]: plan for j, plan in builder.plans.items()}
-        for group, table in inclusion_tables(idata, population, plans).items():
-            idata[group] = table
+        add_inclusion(idata, population, plans)
     if builder.candidates.set_aside:
         reasons = builder.candidates.set_aside
         idata["set_aside"] = xr.Dataset(
@@ -64,10 +68,7 @@ def finish(
         add("log_likelihood", likelihoods.by_observation(idata, population), "obs")
     if posterior_predictive:
         add("posterior_predictive", likelihoods.replicates(idata, population, rng), "obs")
-    idata.attrs["quantities"] = "\n".join(_quantities(idata, builder))
     remember(idata, model)
-    _check(idata)
-    return idata
 
 
 def _quantities(idata: xr.DataTree, builder: Builder) -> list[str]:
@@ -84,10 +85,11 @@ def _quantities(idata: xr.DataTree, builder: Builder) -> list[str]:
 def _gather_effects(idata: xr.DataTree, builder: Builder) -> None:
     """Move the sparse draws to a group of their own, and the likely candidates into `beta`."""
     posterior = idata["posterior"].to_dataset()
-    which, value, visited, dropped = [], [], list[tuple[str, str, str]](), []
+    which, value, visited = [], [], list[tuple[str, str, str]]()
+    sources: list[tuple[list[str], int]] = []  # each visited column's variables, and its number
     for j, plan in builder.plans.items():
         design, param = plan.regressors.pool.design, builder.structure.names[j]
-        keys = [f"{builder.name(f'beta_{param}')} {key}" for key in ("which", "value")]
+        keys = sparse_names(builder, j)
         at = posterior[keys[0]].to_numpy()
         used = max(1, (at >= 0).sum(axis=2).max())
         at, columns = at[..., :used], np.unique(at[at >= 0])
@@ -99,45 +101,46 @@ def _gather_effects(idata: xr.DataTree, builder: Builder) -> None:
             design.terms[design.term_of[columns]],
             strict=True,
         )
-        dropped += [dim for key in keys for dim in posterior[key].dims[2:]]
+        sources += [(keys, column) for column in columns]
     dims, labels = ("chain", "draw", "slot"), np.array(visited, dtype=np.object_).reshape(-1, 3)
     idata["effects"] = xr.Dataset(
         {
             "which": (dims, np.concatenate(which, axis=2)),
             "value": (dims, np.concatenate(value, axis=2)),
         },
-        {key: ("visited", labels[:, at]) for at, key in enumerate(("param", "label", "covariate"))},
+        {dim: posterior[dim].to_numpy() for dim in dims[:2]}
+        | {
+            key: ("visited", labels[:, at])
+            for at, key in enumerate(("param", "label", "covariate"))
+        },
     )
     effects, name = visited_effects(idata), builder.name("beta")
-    shown = np.flatnonzero((effects != 0).mean(axis=0) >= _SHOWN)
-    draws = effects[:, shown].toarray().reshape(*which[0].shape[:2], len(shown))
-    beta = xr.DataArray(
-        draws,
-        dims=("chain", "draw", "effect"),
-        coords={"effect": [f"{p}, {x}" for p, x, _ in labels[shown]]},
-    )
-    posterior = posterior.drop_dims(dropped)
-    if len(shown):
-        beta = (
-            xr.concat(
-                [
-                    posterior[name],
-                    beta.assign_coords(chain=posterior["chain"], draw=posterior["draw"]),
-                ],
-                "effect",
+    shown = np.flatnonzero((effects != 0).sum(axis=0) / effects.shape[0] >= OFTEN)
+    for group in filter(idata.children.__contains__, _DRAWN):
+        draws = idata[group].to_dataset()
+        if len(shown):
+            dense = [
+                np.where(draws[keys[0]] == column, draws[keys[1]], 0).sum(axis=2)
+                for keys, column in (sources[at] for at in shown)
+            ]
+            beta = xr.DataArray(
+                np.stack(dense, axis=2),
+                {dim: draws[dim] for dim in dims[:2]}
+                | {"effect": [f"{param}, {label}" for param, label, _ in labels[shown]]},
+                ("chain", "draw", "effect"),
             )
-            if name in posterior
-            else beta
+            beta = xr.concat([draws[name], beta], "effect") if name in draws else beta
+            draws = draws.drop_dims("effect", errors="ignore").assign({name: beta})
+        idata[group] = draws.drop_dims(
+            [draws[key].dims[2] for j in builder.plans for key in sparse_names(builder, j)]
         )
-        posterior = posterior.drop_dims("effect", errors="ignore").assign({name: beta})
-    idata["posterior"] = posterior
+    # The candidates' matrices go, unless their effects were asked for in full.
+    matrices = {f"column_{builder.structure.names[j]}" for j in builder.plans}
     constant = idata["constant_data"].to_dataset()
-    idata["constant_data"] = constant.drop_dims(
-        [f"column_{builder.structure.names[j]}" for j in builder.plans]
-    )
+    idata["constant_data"] = constant.drop_dims(matrices - set(posterior.dims))
 
 
-def _check(idata: xr.DataTree) -> None:
+def check(idata: xr.DataTree) -> None:
     """Warn of divergences and of chains that disagree."""
     from arviz_stats import rhat
 
@@ -157,4 +160,4 @@ def _check(idata: xr.DataTree) -> None:
     if "support_accepted" in stats and stats["support_accepted"].mean("draw").min() < 0.05:
         problems.append("The candidates' effects barely moved, so do not trust them.")
     if problems:
-        warnings.warn(" ".join(problems), stacklevel=4)
+        warnings.warn(" ".join(problems), stacklevel=3)

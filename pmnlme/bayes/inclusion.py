@@ -1,6 +1,5 @@
 """What the draws say about the candidates."""
 
-from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -11,16 +10,15 @@ from scipy.sparse import csr_array
 from scipy.special import expit
 
 from pmnlme.bayes.collapsed import log_bayes_factors
+from pmnlme.bayes.counts import GROUP_COLUMNS, OFTEN, Counts, with_leads
 from pmnlme.bayes.posterior import subject_draws, visited_effects
 from pmnlme.bayes.step import Plan
 from pmnlme.data.cells import Array
 from pmnlme.likelihood.population import Population
 from pmnlme.likelihood.tree import frame_to_dataset
-from pmnlme.model.candidates import describe_support
 
 _GROUPED = 0.8  # the correlation with a group's lead that makes a candidate a member
 _LEAST_LEAD = 0.01
-_SUPPORTS = 20
 
 
 class Visits:
@@ -69,41 +67,27 @@ class Visits:
         ones = np.ones(self.pool.matrix.shape[1])
         return [(terms, at, self.pool.gram(at, ones)) for terms, at in self.pool.by_width]
 
-    def groups(self, probability: Array, chains: int) -> list[dict[str, object]]:
-        """Clump correlated candidates around the likeliest, and count the draws that hold any."""
+    def groups(self, probability: Array) -> list[pd.Index]:
+        """Clump correlated candidates around the likeliest, which comes first in its group."""
         pool, found = self.pool, []
         first, single = pool.design.bounds[:-1], pool.design.widths == 1
-        free, counted = np.ones(len(pool), dtype=bool), self.included.tocsc()
-        for lead in np.argsort(-probability, kind="stable")[
-            : np.count_nonzero(probability > _LEAST_LEAD)
-        ]:
+        free, order = np.ones(len(pool), dtype=bool), np.argsort(-probability, kind="stable")
+        shares = self.included.sum(axis=0) / self.included.shape[0]
+        for lead in order[((probability > _LEAST_LEAD) | (shares >= OFTEN))[order]]:
             if not free[lead]:
                 continue
             column = pool.matrix[first[lead]] - pool.matrix[first[lead]].mean()
             close = np.abs(pool.matrix @ column)[first] >= _GROUPED * len(column)
-            members = np.union1d(np.flatnonzero(close & free & single & single[lead]), [lead])
-            free[members] = False
-            by_chain = (counted[:, members].sum(axis=1) > 0).reshape(chains, -1).mean(axis=1)
-            terms = pool.design.terms
-            found.append(
-                {
-                    "param": self.name,
-                    "lead": terms[lead],
-                    "size": len(members),
-                    "members": ", ".join(
-                        terms[members[np.argsort(-probability[members], kind="stable")]]
-                    ),
-                    "probability": by_chain.mean(),
-                    "chain_range": np.ptp(by_chain),
-                }
-            )
+            free[lead] = False
+            others = np.flatnonzero(close & free & single & single[lead])
+            free[others] = False
+            ranked = others[np.argsort(-probability[others], kind="stable")]
+            found.append(pool.design.terms[np.append(lead, ranked)])
         return found
 
 
-def inclusion_tables(
-    idata: xr.DataTree, population: Population, plans: Mapping[str, Plan]
-) -> dict[str, xr.Dataset]:
-    """The groups `inclusion`, `groups` and `supports` of a posterior."""
+def add_inclusion(idata: xr.DataTree, population: Population, plans: Mapping[str, Plan]) -> None:
+    """Add the groups `inclusion`, `groups` and `supports`, and each visited candidate's lead."""
     chains = idata["posterior"].sizes["chain"]
     visits = [Visits(idata, name, plan) for name, plan in plans.items()]
     totals = [np.zeros((chains, len(each.pool))) for each in visits]
@@ -115,6 +99,7 @@ def inclusion_tables(
                     axis=0
                 ) / len(sets)
     labels = {
+        "chain": idata["posterior"]["chain"].to_numpy(),
         "param": (
             "candidate",
             np.repeat(list(plans), [len(each.pool) for each in visits]).astype(object),
@@ -124,35 +109,18 @@ def inclusion_tables(
             np.concatenate([each.pool.design.terms.to_numpy(object) for each in visits]),
         ),
     }
-    groups = [
-        row
-        for each, total in zip(visits, totals, strict=True)
-        for row in each.groups(total.mean(axis=0), chains)
-    ]
-    columns = ["param", "lead", "size", "members", "probability", "chain_range"]
-    ranked = pd.DataFrame(groups, columns=columns).sort_values(
-        "probability", ascending=False, ignore_index=True
+    idata["inclusion"] = xr.Dataset(
+        {"probability": (("chain", "candidate"), np.hstack(totals))},
+        labels,
+        {"draws": idata["posterior"].sizes["draw"]},
     )
-    return {
-        "inclusion": xr.Dataset(
-            {"probability": (("chain", "candidate"), np.hstack(totals))}, labels
-        ),
-        "groups": frame_to_dataset(ranked.rename_axis("group")),
-        "supports": frame_to_dataset(_supports(visits, chains).rename_axis("rank")),
-    }
-
-
-def _supports(visits: list[Visits], chains: int) -> pd.DataFrame:
-    rows = [np.split(each.included.indices, each.included.indptr[1:-1]) for each in visits]
-    keys = [
-        tuple(tuple(sorted(terms.tolist())) for terms in draw) for draw in zip(*rows, strict=True)
+    groups = [
+        (each.name, members)
+        for each, total in zip(visits, totals, strict=True)
+        for members in each.groups(total.mean(axis=0))
     ]
-    found = []
-    for key, count in Counter(keys).most_common(_SUPPORTS):
-        by_chain = np.array([each == key for each in keys]).reshape(chains, -1).mean(axis=1)
-        names = {
-            each.name: list(each.pool.design.terms[list(terms)])
-            for each, terms in zip(visits, key, strict=True)
-        }
-        found.append((describe_support(names), count / len(keys), np.ptp(by_chain)))
-    return pd.DataFrame(found, columns=["covariates", "probability", "chain_range"])
+    idata["effects"] = with_leads(idata["effects"].to_dataset(), groups)
+    rows = [(name, members[0], len(members), ", ".join(members)) for name, members in groups]
+    counts = Counts(idata)
+    idata["groups"] = frame_to_dataset(counts.groups(pd.DataFrame(rows, columns=GROUP_COLUMNS)))
+    idata["supports"] = frame_to_dataset(counts.supports())

@@ -36,8 +36,11 @@ def by_subject(
 
 
 def replicates(idata: xr.DataTree, population: Population, rng: np.random.Generator) -> Array:
-    """New responses of the same subjects: (draw, obs)."""
-    model = population.model
+    """New responses of the same subjects, censored like the data: (draw, obs)."""
+    model, rows = population.model, population.model.rows
     return np.vstack(
-        [model.draw(model.rows, phi, rng)[1] for _, _, phi in subject_draws(idata, population)]
+        [
+            rows.censor(model.draw(rows, phi, rng)[1])[0]
+            for *_, phi in subject_draws(idata, population)
+        ]
     )

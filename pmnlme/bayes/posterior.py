@@ -1,9 +1,7 @@
 """Read the draws of `sample`, and remember which model they belong to."""
 
-import uuid
-import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -15,50 +13,138 @@ from pmnlme.likelihood.population import Population
 from pmnlme.model.model import Detached, Model
 
 if TYPE_CHECKING:
-    from xarray import DataTree
+    from xarray import Dataset, DataTree
 
-# A DataTree holds only arrays and text, so its model is found through a token in its attributes.
-_MODELS: dict[str, Model | Detached] = {}
+MODEL = "model_token"  # the attribute of a posterior that holds its model
+_SAMPLE = ("chain", "draw")
+
+
+class _Holder(str):
+    """The template's name, holding the model.
+
+    xarray hands a tree's attributes on to its slices and copies, so the model lives for just as
+    long as any of them. To the writers of files this is only text.
+    """
+
+    model: Model | Detached
+
+    def __new__(cls, model: Model | Detached) -> Self:
+        self = super().__new__(
+            cls, model.name if isinstance(model, Detached) else model.template.name
+        )
+        self.model = model
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.model,)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # a model never changes
 
 
 def remember(idata: "DataTree", model: Model | Detached) -> None:
-    """Tie a model to a posterior, and to its copies for as long as the original lives."""
-    idata.attrs["model_token"] = token = uuid.uuid4().hex
-    _MODELS[token] = model
-    weakref.finalize(idata, _MODELS.pop, token, None)
+    """Tie a model to a posterior, and to every slice and copy of it."""
+    idata.attrs[MODEL] = _Holder(model)
 
 
 def origin_of(idata: "DataTree") -> Model | Detached:
     """The model that a posterior was drawn from."""
-    if (token := idata.attrs.get("model_token")) not in _MODELS:
+    if not isinstance(holder := idata.attrs.get(MODEL), _Holder):
         raise ValueError(
-            "This needs a posterior as pmnlme's sample or load returned it, and still holds it. "
+            "This needs a posterior from pmnlme's sample or load, or a slice or copy of one. "
             "Keep posteriors between runs with pmnlme's save."
         )
-    return _MODELS[token]
+    return holder.model
 
 
-def flat(idata: "DataTree", name: str, group: str = "posterior") -> Array:
-    """A variable with its chains laid end to end."""
-    values = idata[group][name].transpose("chain", "draw", ...).to_numpy()
+def subjects_first(draws: "Dataset") -> "Dataset":
+    """With the subjects' values ahead of the other variables.
+
+    ArviZ 1.3 lays out the values of a table by the order in which dimensions first appear, but
+    its labels by each variable's own order. So ``phi`` (subject, param) must precede ``omega``.
+    """
+    order = sorted(draws.data_vars, key=lambda name: "subject" not in draws[name].dims)
+    return draws.drop_vars(order).assign({name: draws[name] for name in order})
+
+
+def quantities(idata: "DataTree") -> list[str]:
+    """The posterior variables that `summary` shows, in its order."""
+    if "quantities" in idata.attrs:
+        return idata.attrs["quantities"].split("\n")
+    # From pm.sample on a generated model.
+    variables = idata["posterior"].data_vars
+    scalars = [
+        str(name)
+        for name, values in variables.items()
+        if set(values.dims) <= set(_SAMPLE) and not str(name).startswith("mu_")
+    ]
+    return list(
+        dict.fromkeys([*scalars, *filter(variables.__contains__, ("beta", "omega", "corr"))])
+    )
+
+
+def by_chain(group: "Dataset", dims: tuple[str, ...] = _SAMPLE) -> "Dataset":
+    """With these dimensions first, even those that picking one chain or draw has removed."""
+    return group.expand_dims([dim for dim in dims if dim not in group.dims]).transpose(*dims, ...)
+
+
+def draws_of(
+    idata: "DataTree", group: str = "posterior", dims: tuple[str, ...] = _SAMPLE
+) -> "Dataset":
+    """A group at the chains and draws that the posterior has, however that was sliced."""
+    posterior = by_chain(idata["posterior"].to_dataset())
+    if not all(posterior.sizes[dim] for dim in _SAMPLE):
+        raise ValueError("This posterior has no draws.")
+    for name in quantities(idata):
+        if (missing := np.isnan(posterior[name].to_numpy())).any():
+            counts = (~missing.reshape(*missing.shape[:2], -1).any(axis=2)).sum(axis=1)
+            raise ValueError(
+                f"Some draws of {name} are NaN, as after an interrupted run: of "
+                f"{missing.shape[1]}, the chains hold {counts.tolist()}. Keep those that are "
+                "whole, with idata.isel(chain=..., draw=slice(...))."
+            )
+    found = by_chain(idata[group].to_dataset(), dims)
+    for dim in dims:
+        wanted, held = posterior.get_index(dim), found.get_index(dim)
+        if not held.equals(wanted):
+            if not (held.is_unique and wanted.isin(held).all()):
+                raise ValueError(
+                    f"The groups posterior and {group} hold different {dim}s. Slice the whole "
+                    "result, as in idata.sel(draw=slice(100, None))."
+                )
+            found = found.isel({dim: held.get_indexer(wanted)})
+    return found
+
+
+def same_draws(one: "Dataset", other: "Dataset") -> bool:
+    """Whether two groups hold the same chains and draws, in any order."""
+    one, other = by_chain(one), by_chain(other)
+    return all(np.array_equal(np.sort(one[dim]), np.sort(other[dim])) for dim in _SAMPLE)
+
+
+def flat(draws: "Dataset", name: str) -> Array:
+    """A variable of `draws_of` with its chains laid end to end."""
+    values = draws[name].to_numpy()
     return values.reshape(values.shape[0] * values.shape[1], *values.shape[2:])
 
 
 def population_of(idata: "DataTree", model: Model) -> Population:
     """One set of population parameters for each draw."""
-    structure = model.structure()
-    random = structure.random
-    count = idata["posterior"].sizes["chain"] * idata["posterior"].sizes["draw"]
+    structure, posterior = model.structure(), draws_of(idata)
+    random, count = structure.random, posterior.sizes["chain"] * posterior.sizes["draw"]
 
     def draws(name: str) -> Array:
-        return flat(idata, variable_name(name, model.params))
+        return flat(posterior, variable_name(name, model.params))
 
     typical = np.zeros((count, len(model.params)))
     for j, (name, param) in enumerate(model.params.items()):
-        if variable_name(f"mu_{name}_at_zero", model.params) in idata["posterior"]:
+        if variable_name(f"mu_{name}_at_zero", model.params) in posterior:
             typical[:, j] = draws(f"mu_{name}_at_zero")
         elif param.estimate:
-            typical[:, j] = param.working(flat(idata, name))
+            typical[:, j] = param.working(flat(posterior, name))
     chol = np.zeros((count, len(model.params), len(random)))
     if len(random):
         corr = np.tile(np.eye(len(random)), (count, 1, 1))
@@ -84,9 +170,10 @@ def population_of(idata: "DataTree", model: Model) -> Population:
 
 def visited_effects(idata: "DataTree") -> csr_array:
     """The candidates' effects per unit: a row for each draw and a column for each one visited."""
-    which, value = flat(idata, "which", "effects"), flat(idata, "value", "effects")
+    effects = draws_of(idata, "effects")
+    which, value = flat(effects, "which"), flat(effects, "value")
     rows = np.nonzero(which >= 0)[0]
-    shape = len(which), idata["effects"].sizes["visited"]
+    shape = len(which), effects.sizes["visited"]
     return csr_array((value[which >= 0], (rows, which[which >= 0])), shape=shape)
 
 
@@ -96,7 +183,7 @@ def subject_draws(
     """Batches of draws, with the subjects' expected and own values (set, subject, param)."""
     model = population.model
     random = model.structure().random
-    own = flat(idata, variable_name("phi", model.params)) if len(random) else None
+    own = flat(draws_of(idata), variable_name("phi", model.params)) if len(random) else None
     sets = np.arange(len(population)) if sets is None else sets
     for at in range(0, len(sets), size):
         batch = population.take(sets[at : at + size])

@@ -1,6 +1,5 @@
 """Run PyMC's samplers on a built model."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -9,53 +8,82 @@ import pytensor.tensor as pt
 import xarray as xr
 
 from pmnlme.bayes.build import Builder
+from pmnlme.bayes.interrupts import sample_until_interrupted
+from pmnlme.bayes.options import Options
 from pmnlme.bayes.step import SpikeSlabStep
-from pmnlme.data.cells import Array
+from pmnlme.data.cells import Array, listing
 
 
-def run(
-    builder: Builder, rng: np.random.Generator, chains: int, options: dict[str, Any]
-) -> xr.DataTree:
+def run(builder: Builder, rng: np.random.Generator, options: Options) -> xr.DataTree:
     """Sample, keeping only the few non-zero effects of each draw."""
-    model, dense = builder.pymc, {builder.name("expected"), builder.name("chol")}
-    with model:
-        for j, plan in builder.plans.items():
-            pool, name = plan.regressors.pool, builder.name(f"beta_{builder.structure.names[j]}")
-            dense |= {name, plan.names["included"], plan.names["slab"]}
-            at, room = pt.nonzero(model[name])[0], min(pool.matrix.shape)
-            pm.Deterministic(
-                f"{name} which", pt.full((room,), -1, "int32")[: at.size].set(at.astype("int32"))
-            )
-            pm.Deterministic(f"{name} value", pt.zeros(room)[: at.size].set(model[name][at]))
-        kept = [
-            each.name for each in [*model.free_RVs, *model.deterministics] if each.name not in dense
+    with builder.pymc as model:
+        settings = {**options.passed, "var_names": _stored(builder, options.var_names)}
+        scatter = 0 if settings["nuts_sampler"] == "nutpie" else 2.0
+        starts = [
+            _start(builder, rng, scatter) | _checked(model, each) for each in options.initvals
         ]
-        # PyMC would use half of the processors, taking the rest for hyperthreads.
-        cores = min(chains, os.cpu_count() or 1)
-        settings: dict[str, Any] = {
-            "var_names": kept,
-            "cores": cores,
-            "compute_convergence_checks": False,
-        }
-        if builder.plans or options.get("nuts_sampler", "nutpie") != "nutpie":
-            settings["initvals"] = starts = [_start(builder, rng, 2.0) for _ in range(chains)]
-            if builder.plans:
-                settings["step"] = _steps(builder, starts, options)
-        elif options.keys().isdisjoint({"step", "init", "initvals", "callback", "trace"}):
+        if scatter:
+            settings["initvals"] = starts
+        else:
             # nutpie scatters its chains by 1 around one start, which suits only the variables
             # that have no units: the subjects' values, and omega and its correlations.
             names = tuple(map(builder.name, ("phi", "omega", "partial_corr")))
             unitless = {
                 each
                 for each in model.free_RVs
-                if each.name.startswith(names) and each.name not in builder.model.params
+                if each.name.startswith(names)
+                and each.name not in (*builder.model.params, *options.initvals[0])
             }
-            settings |= {"initvals": _start(builder, rng, 0), "nuts_sampler": "nutpie"}
-            options["compile_kwargs"] = {"jitter_rvs": unitless} | options.get("compile_kwargs", {})
-        return pm.sample(chains=chains, random_seed=rng, **(settings | options))
+            settings["initvals"] = starts[0]
+            settings["compile_kwargs"] = {"jitter_rvs": unitless} | settings["compile_kwargs"]
+        if builder.plans:
+            settings["step"] = _steps(
+                builder, starts, settings.pop("nuts"), settings["compile_kwargs"]
+            )
+        # PyMC spawns its chains' generators, which not every generator allows.
+        idata = sample_until_interrupted(random_seed=int(rng.integers(2**62)), **settings)
+        if options.log_prior:
+            chosen = None if options.log_prior is True else options.log_prior
+            pm.stats.compute_log_prior(idata, var_names=chosen, progressbar=False)
+        return idata
 
 
-def _steps(builder: Builder, starts: Any, options: dict[str, Any]) -> Any:
+def sparse_names(builder: Builder, param: int) -> list[str]:
+    """The variables that hold a parameter's non-zero effects: their columns, and their values."""
+    name = builder.name(f"beta_{builder.structure.names[param]}")
+    return [f"{name} which", f"{name} value"]
+
+
+def _stored(builder: Builder, asked: list[str]) -> list[str]:
+    """The variables to store: those `asked` for, and all that do not grow with the candidates."""
+    model, dense = builder.pymc, {builder.name("expected"), builder.name("chol")}
+    known = [each.name for each in model.unobserved_RVs]
+    if wrong := set(asked) - {*known, *[builder.name("beta")] * bool(builder.plans)}:
+        raise ValueError(f"var_names has {listing(wrong)}; the model has {listing(known, 40)}.")
+    for j, plan in builder.plans.items():
+        pool, name = plan.regressors.pool, builder.name(f"beta_{builder.structure.names[j]}")
+        dense |= {name, plan.names["included"], plan.names["slab"]}
+        at, room = pt.nonzero(model[name])[0], min(pool.matrix.shape)
+        which, value = sparse_names(builder, j)
+        pm.Deterministic(which, pt.full((room,), -1, "int32")[: at.size].set(at.astype("int32")))
+        pm.Deterministic(value, pt.zeros(room)[: at.size].set(model[name][at]))
+    return [each.name for each in model.unobserved_RVs if each.name not in dense - set(asked)]
+
+
+def _checked(model: pm.Model, initvals: dict[str, Any]) -> dict[str, Any]:
+    """The user's starts, if they are for variables that are sampled."""
+    free = [each.name for each in model.free_RVs]
+    if wrong := [key for key in initvals if key not in [*free, *map(str, model.value_vars)]]:
+        raise ValueError(
+            f"initvals names {listing(wrong)}, but the variables that are sampled are "
+            f"{listing(free, 40)}."
+        )
+    return initvals
+
+
+def _steps(
+    builder: Builder, starts: Any, tuning: dict[str, Any], compile_kwargs: dict[str, Any]
+) -> Any:
     """The spike-and-slab step, and NUTS with the fit's scales as its first mass matrix."""
     from pymc.step_methods.hmc.quadpotential import QuadPotentialDiagAdapt
 
@@ -79,11 +107,11 @@ def _steps(builder: Builder, starts: Any, options: dict[str, Any]) -> Any:
         np.concatenate([each[v.name].ravel() for v in variables]) for each in (point, variance)
     )
     potential = QuadPotentialDiagAdapt(len(mean), mean, diagonal, 10)
-    tuning = options.pop("nuts", {}) | (
-        {"target_accept": options.pop("target_accept")} if "target_accept" in options else {}
+    others = [each for each in model.value_vars if each not in variables]
+    indicators = SpikeSlabStep(others, compile_kwargs=compile_kwargs)
+    nuts = pm.NUTS(
+        variables, potential=potential, initial_point=point, compile_kwargs=compile_kwargs, **tuning
     )
-    indicators = SpikeSlabStep([each for each in model.value_vars if each not in variables])
-    nuts = pm.NUTS(variables, potential=potential, initial_point=point, **tuning)
     # One step loads the compiled code here, so that the chains' processes need not each do so.
     for step in (indicators, nuts):
         step.step(point)

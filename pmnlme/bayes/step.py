@@ -61,7 +61,13 @@ class SpikeSlabStep(BlockedStep):
     stats_dtypes_shapes: ClassVar[dict[str, Any]] = {"support_accepted": (np.float64, [])}
 
     def __init__(
-        self, vars: Sequence[Any], *, model: Any = None, rng: Any = None, **_: Any
+        self,
+        vars: Sequence[Any],
+        *,
+        model: Any = None,
+        rng: Any = None,
+        compile_kwargs: Mapping[str, Any] | None = None,
+        **_: Any,
     ) -> None:
         model = modelcontext(model)
         variables = [model.values_to_rvs.get(each, each) for each in vars]
@@ -73,7 +79,7 @@ class SpikeSlabStep(BlockedStep):
         shown = [model[names[key]] for key in ("expected", "chol") if names[key] in model]
         outputs = [model.logp(), *model.replace_rvs_by_values(shown)]
         self._evaluate = model.compile_fn(
-            outputs, inputs=model.value_vars, on_unused_input="ignore"
+            outputs, inputs=model.value_vars, on_unused_input="ignore", **(compile_kwargs or {})
         )
 
     @staticmethod

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pmnlme.model.candidates import Candidates
 from pmnlme.model.model import Model
 from pmnlme.model.running import Seed, running
 
@@ -30,7 +31,7 @@ def to_pymc(model: Model, *, min_carriers: int | None = None) -> "pymc.Model":
     from pmnlme.bayes.build import Builder
 
     with running() as progress:
-        return Builder(model, min_carriers, progress).pymc
+        return Builder(Candidates.prepare(model, min_carriers), progress).pymc
 
 
 def sample(
@@ -56,20 +57,22 @@ def sample(
     model
         The `Model`.
     draws, tune, chains, random_seed, progressbar, **options
-        As for ``pm.sample``.
+        As for ``pm.sample``, but for ``step``, ``trace`` and ``return_inferencedata=False``. The
+        variables that the reports need are always stored; ``var_names`` adds to them.
     min_carriers
         As for `select`.
     log_likelihood
         What ``az.loo`` will leave out: ``"observation"``, or ``"subject"`` with the subject's
         own values integrated out. None stores nothing.
     posterior_predictive
-        Whether to store replicated responses, for ArviZ's posterior predictive plots.
+        Whether to store replicated responses, censored like the data, for ArviZ's checks.
 
     Returns
     -------
     xarray.DataTree
         Posterior variables are named like the rows of `summary`. ``beta`` holds the always-in
         effects and the candidates that are in at least 5% of the draws, with zeros in the rest.
+        After an interrupt it holds the draws so far; if there are none, the interrupt is raised.
     """
     if log_likelihood not in ("observation", "subject", None):
         raise ValueError(
@@ -77,12 +80,20 @@ def sample(
         )
     from pmnlme.bayes import groups, sampling
     from pmnlme.bayes.build import Builder
+    from pmnlme.bayes.options import Options
 
     rng = np.random.default_rng(random_seed)
-    with running(progressbar) as progress:
-        builder = Builder(model, min_carriers, progress, reusable=True)
-    settings = {"draws": draws, "tune": tune, "progressbar": progressbar, "quiet": not progressbar}
+    settings = {"draws": draws, "tune": tune, "chains": chains, "progressbar": progressbar}
+    settings |= {"quiet": not progressbar} | options
+    shown = bool(progressbar) and not settings["quiet"]
+    with running(shown) as progress:
+        candidates = Candidates.prepare(model, min_carriers)
+        chosen = Options.read(settings, log_likelihood, bool(candidates.pools))
+        builder = Builder(candidates, progress, reusable=True)
     with running():
-        idata = sampling.run(builder, rng, chains, settings | options)
-    with running(progressbar) as progress:
-        return groups.finish(idata, builder, rng, log_likelihood, posterior_predictive, progress)
+        idata = sampling.run(builder, rng, chosen)
+    with running(shown) as progress:
+        groups.finish(idata, builder, rng, chosen.log_likelihood, posterior_predictive, progress)
+        if chosen.check:
+            groups.check(idata)
+    return idata

@@ -3,10 +3,11 @@
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -24,13 +25,30 @@ from pmnlme.model.running import Progress, Seed
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """A scratch path that replaces `path` once it is whole, and is removed if it is not."""
+    """A scratch path that replaces `path` once it is whole, and is removed if it is not.
+
+    As when a file is written in place, a link is followed and the permissions stay.
+    """
+    path = path.resolve()
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".pmnlme-") as folder:
         scratch = Path(folder, "part")
         yield scratch
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
+        if path.exists():
+            _copy_access(path, scratch)
         scratch.replace(path)
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """The group, the owner, the mode and any access list, as far as this user may set them."""
+    status = old.stat()
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)) if hasattr(os, "chown") else ():
+        with suppress(OSError):
+            os.chown(new, owner, group)
+    with suppress(PermissionError):  # some network file systems have no modes
+        shutil.copystat(old, new)
+        os.utime(new)
 
 
 def digest(model: Model, *settings: Any) -> str:

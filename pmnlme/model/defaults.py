@@ -1,46 +1,76 @@
-"""Weak default priors, scaled to the data."""
+"""Weak default priors, scaled by a quick fit."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from pmnlme.data.cells import Array
-from pmnlme.model.compiled import Density
-from pmnlme.model.running import running
-from pmnlme.model.scales import Scales
-
-if TYPE_CHECKING:
-    from pmnlme.model.model import Model
+from pmnlme.model.structure import Structure
 
 LKJ = 2.0
+SPREAD = 2.5  # the prior standard deviation of a typical value, in units
+_FLAT = 1e-6  # the least eigenvalue of the information, as a correlation matrix, that is believed
 
 
 @dataclass(frozen=True)
 class Defaults:
-    """On each parameter's working scale: where its priors are centred, and their unit.
+    """The default priors, by parameter and on its working scale.
 
-    The unit is 1 under a transform. Otherwise it is twice the start, or twice a move that
-    the data notice if that is larger. The average subject's value is
-    Normal(centre, 2.5 units), a standardised effect is Normal(0, 1 unit), and omega is
-    HalfNormal(1 unit).
+    The average subject's value is Normal(`centre`, `spread`), a standardised effect is
+    Normal(0, `unit`), and omega is HalfNormal(`unit`).
     """
 
     centre: Array
+    spread: Array
     unit: Array
 
     @classmethod
-    def of(cls, model: "Model") -> Self:
-        """From the model's starts; nothing is compiled or fitted."""
-        start = model.starts[-1]
-        with running():
-            width = Scales.measure(
-                model.params, Density(model.graphs.density, model.rows, compiled=False), start
-            ).width
-        free = np.array([param.transform == "identity" for param in model.params.values()])
-        return cls(start, np.where(free, 2 * np.maximum(np.abs(start), width), 1.0))
+    def around(
+        cls,
+        structure: Structure,
+        start: Array,
+        coef: Array,
+        information: Array,
+        between: Array,
+        width: Array,
+    ) -> Self:
+        """From a fit's coefficients, their information and the variances `between` subjects.
 
-    @property
-    def spread(self) -> Array:
-        """The standard deviation of each typical value's prior."""
-        return 2.5 * self.unit
+        The unit is twice the spread between subjects, from random effects and covariates alike.
+
+        A normal parameter has no scale or origin of its own, so all of its prior comes from the
+        fit. Its spread takes in the error of an estimate from one subject, as a unit-information
+        prior does; `width` stands in for that where the likelihood has no curvature at all.
+
+        Under a transform 1 is already a large move, so the unit is at least that. An estimate may
+        there run off to the end of its range, and is trusted only as far as it is precise:
+        otherwise the centre stays at the `start`, and an effect at zero.
+        """
+        owner, count = structure.owner, structure.n_typical
+        normal = np.array([param.transform == "identity" for param in structure.params.values()])
+        error = _variances(information)
+        guess = np.zeros(len(owner))
+        guess[:count] = (start - structure.offset.mean(axis=0))[owner[:count]]
+        trust = np.where(normal[owner], 1, SPREAD**2 / (SPREAD**2 + error))
+        coef = guess + trust * (coef - guess)
+
+        by_param = structure.loading
+        variance = between + coef[count:] ** 2 @ by_param[count:]
+        alone = np.where(np.isfinite(error), len(structure.design) * error, width[owner] ** 2)
+        alone = (alone[:, None] * by_param).max(axis=0, initial=0)
+        unit = 2 * np.sqrt(np.maximum(variance, np.where(normal, alone, 1 / 4)))
+        unit = np.where(unit > 0, unit, width)
+        return cls(coef[:count] @ by_param[:count], SPREAD * np.where(normal, unit, 1), unit)
+
+
+def _variances(information: Array) -> Array:
+    """The diagonal of the inverse, in any units; infinite where there is no information."""
+    own = np.sqrt(np.abs(np.diag(information)))
+    felt = np.flatnonzero(own > 0)
+    strength, axes = np.linalg.eigh(
+        information[np.ix_(felt, felt)] / np.outer(own[felt], own[felt])
+    )
+    variances = np.full(len(own), np.inf)
+    variances[felt] = axes**2 @ (1 / np.abs(strength).clip(min=_FLAT)) / own[felt] ** 2
+    return variances

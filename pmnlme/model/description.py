@@ -4,12 +4,18 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from pmnlme.model.defaults import LKJ, Defaults
+from pmnlme.model.defaults import LKJ, SPREAD
 from pmnlme.model.display import Display
 from pmnlme.model.inclusion import for_param
 
 if TYPE_CHECKING:
     from pmnlme.model.model import Model
+
+_LEGEND = (
+    "Default priors are scaled by a quick fit. m is its estimate, or under a transform the start",
+    "as far as the data say little. s is its spread between subjects, covariates included; for a",
+    "normal parameter, at least the error of an estimate from one subject.",
+)
 
 
 def describe(model: "Model") -> Display:
@@ -26,7 +32,10 @@ def describe(model: "Model") -> Display:
         "(" + ", ".join(names[j] for j in block) + ")" for block in model.blocks if len(block) > 1
     ]:
         lines.append(f"correlated random effects: {', '.join(blocks)}")
-    return Display("Model", lines, [_priors(model)])
+    priors = _priors(model)
+    if (priors["used by"] == "sample").any():
+        lines += _LEGEND
+    return Display("Model", lines, [priors])
 
 
 def _scaled(model: "Model", name: str) -> str:
@@ -49,20 +58,22 @@ def _equation(model: "Model", name: str) -> str:
 
 
 def _priors(model: "Model") -> pd.DataFrame:
-    structure, priors, defaults = model.structure(), model.checked_priors, Defaults.of(model)
+    structure, priors = model.structure(), model.checked_priors
     rows = {}
     for at, (label, j) in enumerate(
         zip(structure.labels, [*structure.owner, *structure.random], strict=False)
     ):
+        normal = model.params[structure.names[j]].transform == "identity"
+        unit, wider = ("2 s", "") if normal else ("1", ", or 2 s if wider")
         if label in priors.given:
             rows[label] = str(priors.given[label]), "every verb"
         elif at < structure.n_typical:
-            normal = f"Normal({defaults.centre[j]:.3g}, {defaults.spread[j]:.3g})"
-            rows[label] = f"{normal} on the average {_scaled(model, label)}", "sample"
+            spread = f"{2 * SPREAD:g} s" if normal else f"{SPREAD:g}"
+            rows[label] = f"Normal(m, {spread}) on the average {_scaled(model, label)}", "sample"
         elif at < len(structure.owner):
-            rows[label] = f"Normal(0, {defaults.unit[j]:.3g}) per sd of the covariate", "sample"
+            rows[label] = f"Normal(0, {unit}) per sd of the covariate{wider}", "sample"
         else:
-            rows[label] = f"HalfNormal({defaults.unit[j]:.3g})", "sample"
+            rows[label] = f"HalfNormal({unit}){wider}", "sample"
     if len(structure.pairs[0]):
         rows["corr"] = f"LKJ({priors.lkj or LKJ:g})", "every verb" if priors.lkj else "sample"
     for name in model.candidate_designs:

@@ -1,5 +1,6 @@
 """What every verb needs while it runs: a progress bar, one BLAS thread and quiet arithmetic."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -38,6 +39,13 @@ class Progress:
             self._stack.callback(self.show, "Done", 1, 1)
         self._bar.tasks[0].total = total
         self._bar.update(self._bar.task_ids[0], description=text, completed=done)
+
+
+def processors() -> int:
+    """How many processors this process may use, which a cluster's scheduler may have limited."""
+    if hasattr(os, "sched_getaffinity"):  # not on macOS or Windows
+        return len(os.sched_getaffinity(0))
+    return getattr(os, "process_cpu_count", os.cpu_count)() or 1
 
 
 @cache

@@ -1,5 +1,6 @@
 """The predictions and simulations that the diagnostic plots are drawn from."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,20 +9,34 @@ import pandas as pd
 import xarray as xr
 from scipy.special import ndtri
 
-from pmnlme.data.cells import Array
+from pmnlme.bayes.posterior import same_draws
+from pmnlme.data.cells import Array, ranges
 from pmnlme.data.doses import TIME
 from pmnlme.data.rows import Rows
+from pmnlme.likelihood.population import Population
 from pmnlme.likelihood.tree import observations, plain
-from pmnlme.model.model import Detached
+from pmnlme.model.model import Detached, Model
 from pmnlme.model.running import running
 from pmnlme.report.results import Estimate, estimate, is_posterior, new_effects, origin
 
+SOURCE = "source_posterior"  # among a file's stored groups, the draws behind the others
 _GRID = 120  # points on each curve
+_POINTS = 500_000  # on the fine curves of all subjects together, and again on the coarse ones
+_BLOCK = 1_000_000  # simulated values that are worked on at once
+_KEPT = 8_000_000  # simulated values kept for predictive checks, unless that is too few data sets
+_FEWEST = 39  # data sets: their range holds one more with probability 0.95
 
 
 def _stored_or(result: Any, group: str, compute: Any) -> xr.Dataset:
     """A group from the file if the result has no template, and otherwise computed afresh."""
     if isinstance(source := origin(result), Detached):
+        if is_posterior(result) and not same_draws(
+            result["posterior"].dataset, source.stored[SOURCE]
+        ):
+            raise ValueError(
+                "The file's predictions and simulations were made from other draws than this "
+                f"slice. To make them afresh, use load(path, template={source.name})."
+            )
         return source.stored[group]
     with running():
         return compute(estimate(result))
@@ -40,24 +55,21 @@ def checks(result: Any) -> xr.Dataset:
             if name in model.observation.params
         }
         population = found.draws(count, rng)[0] if is_posterior(result) else found.point
-        simulated = model.draw(
-            rows, population.mean() + new_effects(population, mean.shape[1], count, rng), rng
-        )[1]
-        simulated = simulated[np.isfinite(simulated).mean(axis=1) > 0.5]
-        # Where the curve is undefined for a simulated subject, another replicate stands in.
-        simulated = (
-            pd.DataFrame(simulated).where(np.isfinite(simulated)).ffill().bfill().to_numpy()
-            if not np.isfinite(simulated).all()
-            else simulated
-        )
+        size = len(rows.time)
+        kept = np.empty((np.clip(_KEPT // size, _FEWEST, count), size), np.float32)
+        iwres, errors = np.empty((2, size))
+        low, high = (rows.censor(np.full(size, end))[0] for end in (-np.inf, np.inf))
+        for at, part, simulated in _simulations(model, population, count, rng):
+            kept[:, at] = simulated[: len(kept)]
+            flags = (simulated < low[at]).astype(np.int8) - (simulated > high[at])
+            errors[at] = npde(part, simulated, flags, model.observation.discrete, rng)
+            iwres[at] = model.observation.weighted(part.response, own[at], values)
         by_obs = {
             "since_dose": rows.time - rows.latest_dose[:, TIME],
             "population": typical,
             "individual": own,
-            "iwres": np.where(
-                rows.censored == 0, model.observation.weighted(rows.response, own, values), np.nan
-            ),
-            "npde": npde(rows, simulated, model.observation.discrete, rng),
+            "iwres": np.where(rows.censored == 0, iwres, np.nan),
+            "npde": errors,
         }
         terms = [term for design in model.designs.values() for term in design.terms]
         return (
@@ -67,7 +79,7 @@ def checks(result: Any) -> xr.Dataset:
                 {name: ("obs", column) for name, column in by_obs.items()},
             )
             .assign(
-                simulated=(("replicate", "obs"), simulated.astype(np.float32)),
+                simulated=(("replicate", "obs"), kept),
                 eta=(("subject", "param"), found.eta[:, model.structure().random]),
                 terms=("term", np.array(list(dict.fromkeys(terms)), dtype=object)),
             )
@@ -80,25 +92,65 @@ def checks(result: Any) -> xr.Dataset:
     return _stored_or(result, "checks", compute)
 
 
+def _simulations(
+    model: Model, population: Population, count: int, rng: np.random.Generator
+) -> Iterator[tuple[Array, Rows, Array]]:
+    """`count` data sets of new subjects, a block at a time: its row numbers, rows and responses."""
+    rows, mean, step = model.rows, population.mean(), _BLOCK // count
+    ends = np.flatnonzero(np.diff(rows.starts // step)) + 1
+    for subjects in np.split(np.arange(len(rows.starts)), ends):
+        phi = mean[:, subjects] + new_effects(population, len(subjects), count, rng)
+        block, numbers = rows.take(subjects), rows.rows_of(subjects)
+        # Only a subject with too many rows for `npde` to decorrelate reaches past the first cut.
+        for at in np.split(np.arange(len(numbers)), np.arange(step + count, len(numbers), step)):
+            part = block.pick(at)
+            simulated = model.draw(part, phi, rng)[1]
+            if not (usable := np.isfinite(simulated)).all():
+                # Where the curve is undefined for a simulated subject, another replicate stands in.
+                simulated = pd.DataFrame(simulated).where(usable).ffill().bfill().to_numpy()
+            yield numbers[at], part, simulated
+
+
+def spaced(count: int, most: int = 12) -> Array:
+    """The numbers of evenly spaced subjects."""
+    return np.unique(np.linspace(0, count - 1, most).round().astype(int))
+
+
+def finely_drawn(rows: Rows) -> Array:
+    """The subjects whose curves keep the full grid when everyone's are drawn: all, if they fit."""
+    count, periods = len(rows.counts), len(np.unique(rows.period))
+    return np.union1d(
+        spaced(count), spaced(count, min(count, count * _POINTS // (_GRID * periods)))
+    )
+
+
 def curves(result: Any, subjects: Array | None = None) -> xr.Dataset:
     """The population and individual curves of each period, on a grid that takes in its rows."""
 
     def compute(found: Estimate) -> xr.Dataset:
-        rows = found.model.rows
-        if subjects is not None:
-            rows = rows.pick(rows.rows_of(np.sort(subjects)))
+        rows, fine = found.model.rows, subjects
+        if fine is None:
+            fine = finely_drawn(rows)
+        else:
+            rows = rows.pick(rows.rows_of(np.sort(fine)))
         first = np.flatnonzero(np.diff(rows.period, prepend=-1))
         begin = np.where(
             np.diff(rows.schedule.bounds)[rows.period[first]] > 0,
             rows.schedule.origin[rows.period[first]],
             rows.time[first],
         )
-        grid = np.linspace(begin, np.maximum.reduceat(rows.time, first), _GRID, axis=1).ravel()
-        period = np.concatenate([rows.period, np.repeat(rows.period[first], _GRID)])
+        end = np.maximum.reduceat(rows.time, first)
+        sizes = np.where(
+            np.isin(rows.subject[first], fine), _GRID, np.clip(_POINTS // len(first), 2, _GRID)
+        )
+        of, place = np.repeat(np.arange(len(first)), sizes), ranges(0, sizes)
+        grid = place * ((end - begin) / (sizes - 1))[of] + begin[of]
+        grid[np.cumsum(sizes) - 1] = end
+        period = np.concatenate([rows.period, rows.period[first][of]])
         time = np.concatenate([rows.time, grid])
         order = np.lexsort((time, period))
         # Each point takes its data columns from the row before it in its period, or the first.
-        source = np.concatenate([np.arange(len(rows.time)), np.repeat(first, _GRID)])[order]
+        source = np.concatenate([np.arange(len(rows.time)), first[of]])[order]
         points = rows.pick(np.maximum.accumulate(source))
         points = replace(
             points, time=time[order], last=rows.schedule.given_by(points.period, time[order])
@@ -117,17 +169,17 @@ def curves(result: Any, subjects: Array | None = None) -> xr.Dataset:
     return _stored_or(result, "curves", compute)
 
 
-def npde(rows: Rows, simulated: Array, discrete: bool, rng: np.random.Generator) -> Array:
+def npde(
+    rows: Rows, simulated: Array, flags: Array, discrete: bool, rng: np.random.Generator
+) -> Array:
     """Normalised prediction distribution errors (Brendel et al. 2006).
 
     The data are treated exactly like one more simulation, so under the model each value is
     standard normal however few the simulations. A censored value, real or simulated, is replaced
-    by a simulated one from beyond the same limit (Nguyen et al. 2012).
+    by a simulated one from beyond the same limit (Nguyen et al. 2012); `flags` marks those among
+    the simulated.
     """
-    series, flags = (
-        np.vstack([rows.response, simulated]),
-        np.vstack([rows.censored, rows.censor(simulated)[1]]),
-    )
+    series, flags = np.vstack([rows.response, simulated]), np.vstack([rows.censored, flags])
     for side in (1, -1):
         for row in np.flatnonzero((flags == side).any(axis=0) & (flags[1:] == side).any(axis=0)):
             beyond = flags[:, row] == side
@@ -137,7 +189,7 @@ def npde(rows: Rows, simulated: Array, discrete: bool, rng: np.random.Generator)
     series -= series.mean(axis=0)
     series /= series.std(axis=0) + 1e-300
     below = np.empty(len(rows.time))
-    for size in np.unique(rows.counts):
+    for size in np.unique(rows.counts[rows.counts > 0]):
         at = rows.starts[rows.counts == size, None] + np.arange(size)
         block = series.T[at]
         if 2 * size < len(series):

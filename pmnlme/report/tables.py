@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pmnlme.bayes.counts import Counts
+from pmnlme.bayes.posterior import draws_of, quantities
 from pmnlme.likelihood.bootstrap import Bootstrap
 from pmnlme.likelihood.result import Fit
 from pmnlme.report.results import is_posterior
@@ -32,7 +34,7 @@ def summary(result: Any) -> pd.DataFrame:
     lower, upper = np.quantile(flat, [0.025, 0.975], axis=1)
     columns = {
         "estimate": flat.mean(axis=1),
-        "se": flat.std(axis=1, ddof=1),
+        "se": flat.std(axis=1, ddof=1) if flat.shape[1] > 1 else np.nan,
         "lower": lower,
         "upper": upper,
     }
@@ -51,25 +53,9 @@ def population_draws(idata: Any) -> dict[str, np.ndarray]:
             "Expected the result of fit, select, stepwise, scan or sample, not "
             f"{type(idata).__name__}."
         )
-    posterior, found = idata["posterior"], {}
-    if "quantities" in idata.attrs:
-        names = idata.attrs["quantities"].split("\n")
-    else:  # from pm.sample on a generated model
-        scalars = [
-            name
-            for name, x in posterior.data_vars.items()
-            if x.ndim == 2 and not name.startswith("mu_")
-        ]
-        names = [
-            *scalars,
-            *(
-                name
-                for name in ("beta", "omega", "corr")
-                if name in posterior and name not in scalars
-            ),
-        ]
-    for name in names:
-        values = posterior[name].transpose("chain", "draw", ...)
+    posterior, found = draws_of(idata), {}
+    for name in quantities(idata):
+        values = posterior[name]
         if values.ndim == 2:
             found[name] = values.to_numpy()
         else:
@@ -85,21 +71,20 @@ def inclusion_probabilities(result: Any) -> pd.Series:
     """The probability that each candidate acts on its parameter, indexed by (param, covariate).
 
     The Series' name says which kind. From `select` and `scan` it is conditional on the MAP, and
-    near 0 or 1. From `sample` it is the posterior probability. Candidates set aside are absent.
+    near 0 or 1. From `sample` it is the posterior probability, which for a slice of the draws is
+    their share. Candidates set aside are absent.
     """
     if isinstance(result, Selection) and result.inclusion is not None:
         return result.inclusion.copy()
     if is_posterior(result) and "inclusion" in result.children:
         from pmnlme.selection.tree import probabilities
 
-        return probabilities(
-            result["inclusion"], result["inclusion"]["probability"].mean("chain"), POSTERIOR_KIND
-        )
+        return probabilities(result["inclusion"], Counts(result).probabilities(), POSTERIOR_KIND)
     if is_posterior(result):  # from pm.sample on a generated model
         counted = {
-            name.removeprefix("included_"): values.mean(("chain", "draw")).to_series()
-            for name, values in result["posterior"].data_vars.items()
-            if name.startswith("included_")
+            str(name).removeprefix("included_"): values.mean(("chain", "draw")).to_series()
+            for name, values in draws_of(result).data_vars.items()
+            if str(name).startswith("included_")
         }
         if counted:
             return pd.concat(counted, names=["param", "covariate"]).rename(POSTERIOR_KIND)
@@ -108,23 +93,23 @@ def inclusion_probabilities(result: Any) -> pd.Series:
     )
 
 
-def _posterior_table(idata: Any, group: str) -> pd.DataFrame:
-    if not is_posterior(idata) or group not in idata.children:
+def _counts(idata: Any) -> Counts:
+    if not is_posterior(idata) or "effects" not in idata.children:
         raise ValueError("This needs the result of sample, on a model with candidates.")
-    from pmnlme.likelihood.tree import dataset_to_frame
-
-    return dataset_to_frame(idata[group])
+    return Counts(idata)
 
 
 def inclusion_groups(idata: Any) -> pd.DataFrame:
     """The posterior probability that at least one of each group of correlated candidates is in.
 
     A group is a likely candidate and those correlated with it at 0.8 or more. ``chain_range`` is
-    the largest difference between two chains.
+    the largest difference between two chains. A slice keeps the groups of the whole run.
     """
-    return _posterior_table(idata, "groups")
+    from pmnlme.likelihood.tree import dataset_to_frame
+
+    return _counts(idata).groups(dataset_to_frame(idata["groups"]))
 
 
 def commonest_supports(idata: Any) -> pd.DataFrame:
     """The twenty likeliest sets of candidates, with ``chain_range`` as in `inclusion_groups`."""
-    return _posterior_table(idata, "supports")
+    return _counts(idata).supports()

@@ -3,6 +3,7 @@
 import json
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -60,7 +61,7 @@ def probabilities(node: Any, values: Any, name: str) -> pd.Series:
     """Values along an ``inclusion`` group, indexed by (param, covariate)."""
     labels = [pd.Index(node[key].to_numpy(), dtype="str") for key in ("param", "covariate")]
     return pd.Series(
-        values.to_numpy(),
+        np.asarray(values),
         pd.MultiIndex.from_arrays(labels, names=["param", "covariate"]),
         name=name,
     )

@@ -11,7 +11,7 @@ from pmnlme.data.cells import listing, to_labels
 from pmnlme.data.table import Data
 from pmnlme.likelihood.tree import observations
 from pmnlme.model.model import Model
-from pmnlme.report.checks import curves
+from pmnlme.report.checks import curves, spaced
 from pmnlme.report.plots.canvas import BLUE, INK, ORANGE, RED, Canvas
 from pmnlme.report.results import origin
 from pmnlme.report.vpc import strata
@@ -82,7 +82,7 @@ def plot_fit(
     """
     data = origin(result).data
     if subjects is None:
-        shown = np.unique(np.linspace(0, data.n_subjects - 1, 12).round().astype(int))
+        shown = spaced(data.n_subjects)
     else:
         labels = to_labels(
             pd.Index(np.atleast_1d(np.array(subjects, dtype=object)))

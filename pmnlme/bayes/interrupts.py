@@ -1,0 +1,60 @@
+"""End an interrupted run with the draws so far, or else with the interrupt.
+
+The samplers swallow it. nutpie then pads its shorter chains with NaN. PyMC goes on to the next
+chain if it runs them in turn, and complains of too few samples if it was still tuning.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+
+def sample_until_interrupted(**settings: Any) -> xr.DataTree:
+    """``pm.sample``, whose chains are all of one length and hold only real draws."""
+    chains, draws = settings["chains"], settings["draws"]
+    if settings["nuts_sampler"] == "pymc":
+        settings["callback"] = _watch(settings.get("callback"), draws, settings["cores"])
+    try:
+        idata = pm.sample(**settings)
+    except ValueError as error:
+        if "Not enough samples" in str(error):
+            raise KeyboardInterrupt from None
+        raise
+    if "posterior" not in idata.children or not idata["posterior"].sizes.get("draw"):
+        raise KeyboardInterrupt
+    first = next(each for each in idata["posterior"].data_vars.values() if each.dtype.kind == "f")
+    lengths = first.notnull().any(first.dims[2:]).sum("draw").to_numpy()
+    # As in PyMC: the chains and the length that keep the most draws.
+    length = max(np.sort(lengths), key=lambda each: each * (lengths >= each).sum())
+    kept = np.flatnonzero(lengths >= length)
+    if not length:
+        raise KeyboardInterrupt
+    if (len(kept), length) != (chains, draws):
+        warnings.warn(
+            f"Sampling was interrupted. The result holds {length} draws from {len(kept)} of the "
+            f"{chains} chains.",
+            stacklevel=4,
+        )
+        for name, group in list(idata.children.items()):
+            part = {"chain": kept} | ({} if name.startswith("warmup") else {"draw": slice(length)})
+            idata[name] = group.to_dataset().isel(part, missing_dims="ignore")
+    return idata
+
+
+def _watch(callback: Callable[..., None] | None, draws: int, cores: int) -> Callable[..., None]:
+    """A callback that stops any chain which takes the place of an unfinished one."""
+    counts: Counter[int] = Counter()
+
+    def watch(trace: Any, draw: Any) -> None:
+        counts[draw.chain] += not draw.tuning
+        if not draw.draw_idx and sum(count < draws for count in counts.values()) > cores:
+            raise KeyboardInterrupt
+        if callback is not None:
+            callback(trace=trace, draw=draw)
+
+    return watch
