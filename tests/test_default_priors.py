@@ -66,6 +66,13 @@ def test_large_effects_and_large_spreads_on_a_log_scale_are_covered():
     assert abs(found["mu_level"][0]) < found["mu_level"][1]
 
 
+def test_a_variance_of_zero_keeps_a_prior_as_wide_as_a_subjects_error():
+    noise = np.random.default_rng(0).standard_normal((N, 4))
+    table = long_table(np.arange(4), noise - noise.mean(axis=1, keepdims=True))
+    model = nl.Model(line.replace(a=nl.Param(0, estimate=False), b=0), as_data(table))
+    assert priors(model)["omega"][1] == pytest.approx(2 * table["y"].std() / np.sqrt(4), rel=0.1)
+
+
 def test_a_model_says_where_its_priors_come_from():
     text = repr(intercepts())
     assert "Normal(m, 5 s)" in text and "HalfNormal(2 s)" in text and "quick fit" in text

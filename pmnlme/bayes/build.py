@@ -55,6 +55,7 @@ class Builder:
             self.coef,
             information,
             np.diag(self.base.point.surrogate.omega),
+            self.base.point.surrogate.informed,
             self.base.surface.scales.width,
         )
         units = np.outer(*[self.defaults.unit[self.structure.owner]] * 2)

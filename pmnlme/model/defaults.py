@@ -33,10 +33,12 @@ class Defaults:
         coef: Array,
         information: Array,
         between: Array,
+        informed: Array,
         width: Array,
     ) -> Self:
         """From a fit's coefficients, their information and the variances `between` subjects.
 
+        `informed` is the information that the average subject has on each parameter's mean.
         The unit is twice the spread between subjects, from random effects and covariates alike.
 
         A normal parameter has no scale or origin of its own, so all of its prior comes from the
@@ -57,10 +59,12 @@ class Defaults:
 
         by_param = structure.loading
         variance = between + coef[count:] ** 2 @ by_param[count:]
-        alone = np.where(np.isfinite(error), len(structure.design) * error, width[owner] ** 2)
-        alone = (alone[:, None] * by_param).max(axis=0, initial=0)
+        # The coefficients' errors show what correlated parameters cost. A typical value that is
+        # held, or has a tight prior, shows nothing, so the subjects' own information is a floor.
+        alone = np.where(by_param, len(structure.design) * error[:, None], 0).max(axis=0, initial=0)
+        alone = np.maximum(alone, 1 / informed)
+        alone = np.where(np.isfinite(alone), alone, width**2)
         unit = 2 * np.sqrt(np.maximum(variance, np.where(normal, alone, 1 / 4)))
-        unit = np.where(unit > 0, unit, width)
         return cls(coef[:count] @ by_param[:count], SPREAD * np.where(normal, unit, 1), unit)
 
 
