@@ -8,8 +8,8 @@ import pmnlme as nl
 from benchmarks import reference, starts
 from benchmarks.designs import as_data, line, long_table, oral_model, oral_table
 from model_templates import biexponential, one_compartment_oral
-from pmnlme.likelihood.criteria import criteria
 from pmnlme.likelihood.approach import maximize
+from pmnlme.likelihood.criteria import criteria
 from pmnlme.model.running import running
 from tests.helpers import (
     QUIET,

@@ -269,14 +269,18 @@ class Builder:
     def _omega(self) -> Any:
         random, unit = self.structure.random, self.defaults.unit
         names = [self.structure.names[j] for j in random]
-        if not any(f"omega[{name}]" in self._priors for name in names):
+        held = self.structure.held_omega
+        if not held.any() and not any(f"omega[{name}]" in self._priors for name in names):
             return pm.HalfNormal(self.name("omega"), self._number(unit[random]), dims="param")
-        each = [
-            self._given(self.name(f"omega_{name}"), f"omega[{name}]")
-            if f"omega[{name}]" in self._priors
-            else pm.HalfNormal(self.name(f"omega_{name}"), self._number(unit[j]))
-            for j, name in zip(random, names, strict=True)
-        ]
+
+        def one(j: int, name: str) -> Any:
+            if held[j]:
+                return self._number(held[j])
+            if f"omega[{name}]" in self._priors:
+                return self._given(self.name(f"omega_{name}"), f"omega[{name}]")
+            return pm.HalfNormal(self.name(f"omega_{name}"), self._number(unit[j]))
+
+        each = list(map(one, random, names))
         return pm.Deterministic(self.name("omega"), pt.stack(each), dims="param")
 
 

@@ -40,7 +40,8 @@ def observe(model: Model, working: list[Any]) -> None:
 
     def random(f: Array, *others: Any, rng: Any = None, size: Any = None) -> Array:
         own = dict(zip(residual.params, others, strict=False))
-        return residual.random(f if size is None else np.broadcast_to(f, size), own, rng)
+        drawn = residual.random(f if size is None else np.broadcast_to(f, size), own, rng)
+        return rows.censor(drawn)[0] if drawn.shape[-1:] == rows.time.shape else drawn
 
     others = [natural[key][0, 0] for key in residual.params] + [
         inputs["censored"],

@@ -89,7 +89,7 @@ def read_plink(path: str | PathLike[str], *, max_missing: float = 0.1) -> Genoty
             f"{fam} lists {listing(people[1][subjects.duplicated()].unique())} more than once in "
             "a family. Give each its own name in the second field."
         )
-    with open_bed(bed, iid_count=len(subjects), sid_count=len(names)) as reader:
+    with open_bed(bed, iid_count=len(subjects), sid_count=len(names), num_threads=1) as reader:
         calls = reader.read(dtype="int8")
 
     missing = (calls == _MISSING).sum(axis=0)

@@ -11,7 +11,7 @@ _NOTHING = 1.0  # a loss of log-likelihood that AIC would accept for one quantit
 
 
 def boundary_p_value(statistic: float, covariances: int) -> float:
-    """For dropping a variance and its covariances: a mixture of chi-squares (Stram and Lee 1994)."""
+    """Of dropping a variance and its covariances: a chi-square mixture (Stram and Lee 1994)."""
     tail = chdtrc(covariances, statistic) if covariances else 0.0
     return float(tail + chdtrc(covariances + 1, statistic)) / 2
 

@@ -111,7 +111,8 @@ def _describe_rival(rival: Rival, table: pd.DataFrame) -> str:
     values += ", with the rates in the other order" * rival.swapped
     if abs(rival.deficit) < 0.5:
         return f"{values}, about as high"
-    return f"{values}, {abs(rival.deficit):.1f} {'lower' if rival.deficit > 0 else 'higher'} in log-likelihood"
+    side = "lower" if rival.deficit > 0 else "higher"
+    return f"{values}, {abs(rival.deficit):.1f} {side} in log-likelihood"
 
 
 def _reason(maximum: Maximum, found: Uncertainty, rivals: tuple[str, ...]) -> str:

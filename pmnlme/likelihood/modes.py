@@ -95,8 +95,9 @@ def seek_modes(found: Integrals, mirror: Mirror | None) -> Nodes | None:
     """Nodes that cover every mode, if those of `found` do not.
 
     Every subject is tried at its mirror image. Random starts are tried for a few ordinary
-    subjects and for those that lie farthest out or fit worst, and the farthest also from the opposite side. A find among the first extends the
-    search to everyone, and a find among the others to the next in line.
+    subjects and for those that lie farthest out or fit worst, and the farthest also from the
+    opposite side. A find among the first extends the search to everyone, and a find among the
+    others to the next in line.
     """
     count, size = len(found.mean), found.dimension
     if not size:

@@ -63,7 +63,7 @@ def _subjects(point: Point) -> tuple[Array, Array]:
 
 
 def _from_subjects(surface: Surface, phi: Array, root: Array) -> Restart:
-    """The EM update from the subjects' values and roots (subject, effect, .) of their covariances."""
+    """The EM update from the subjects' values, and square roots of their covariances."""
     structure, random = surface.structure, surface.structure.random
     coef = structure.project(phi)
     mean, variance = structure.mean(coef), root @ root.mT

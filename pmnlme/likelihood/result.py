@@ -29,7 +29,8 @@ class Convergence:
     remaining
         The rise in log-likelihood that may be left.
     collapsed
-        The parameters whose random effect the data cannot tell from none: dropping it costs nothing.
+        The parameters whose random effect the data cannot tell from none: dropping it costs
+        nothing.
     unidentified
         The quantities that lie on a flat direction of the likelihood, and get no standard error.
     rivals

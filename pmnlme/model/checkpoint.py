@@ -80,6 +80,7 @@ def digest(model: Model, *settings: Any) -> str:
             structure.labels,
             np.round(structure.design, 8) + 0.0,
             structure.offset,
+            *structure.held_omega[structure.held_omega > 0],
             priors.given,
             priors.lkj,
             priors.slab,

@@ -65,7 +65,9 @@ def _priors(model: "Model") -> pd.DataFrame:
     ):
         normal = model.params[structure.names[j]].transform == "identity"
         unit, wider = ("2 s", "") if normal else ("1", ", or 2 s if wider")
-        if label in priors.given:
+        if not structure.estimated[at]:
+            rows[label] = f"held at {structure.held_omega[j]:g}", "every verb"
+        elif label in priors.given:
             rows[label] = str(priors.given[label]), "every verb"
         elif at < structure.n_typical:
             spread = f"{2 * SPREAD:g} s" if normal else f"{SPREAD:g}"

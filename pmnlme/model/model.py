@@ -121,6 +121,9 @@ class Model:
     def held_values(self) -> dict[str, Any]:
         """The rows of `summary` that are held, with their values."""
         held = {name: param.start for name, param in self.params.items() if not param.estimate}
+        held |= {
+            f"omega[{name}]": x.omega for name, x in self.params.items() if x.omega is not None
+        }
         for name, effects in self.held.items():
             held |= {f"beta[{name}, {term}]": value for term, value in effects.items()}
         return held
@@ -209,7 +212,7 @@ class Model:
         listed = arguments.by_param("candidates", self.candidates, self.template.params)
         candidates = arguments.read_candidates(listed, data)
         priors = arguments.read_priors(
-            self.priors, self.params, self.structure().labels, candidates
+            self.priors, self.params, self.structure().estimated_labels, candidates
         )
         self._set(candidates={name: each.terms for name, each in candidates.items()})
         self._set(

@@ -15,7 +15,6 @@ from pytensor.tensor import TensorVariable
 from pmnlme.data.cells import Array, listing
 from pmnlme.model.compiled import interpret_graph
 from pmnlme.model.distribution import Distribution
-from pmnlme.model.distribution import without_checks as without_checks
 from pmnlme.model.params import Param
 from pmnlme.model.residual import Residual, Values, root_mean_square
 

@@ -78,8 +78,9 @@ def ode_template(
 
     The function takes time and then, by name, the states and other arguments that it needs. It
     returns each state's derivative in a dict. The system starts at time 0, or at a subject's
-    first event record. The solver stops wherever the function switches in time. A solve that
-    fails, or a steady state that does not exist, rejects the values that were proposed.
+    first event record. A prediction keeps the fitted start. The solver stops wherever the function
+    switches in time. A solve that fails, or a steady state that does not exist, rejects the values
+    that were proposed.
 
     Parameters
     ----------

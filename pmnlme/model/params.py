@@ -74,7 +74,7 @@ class Param:
             flag = getattr(self, name)
             if not (isinstance(flag, int | np.integer | np.bool_) and flag in (0, 1)):
                 raise ValueError(
-                    f"{name} must be True or False, not {flag!r}. To hold a value, give it as {hint}."
+                    f"{name} must be True or False, not {flag!r}. To hold a value, use {hint}."
                 )
         if self.omega is not None:
             if isinstance(self.omega, bool) or not (

@@ -13,7 +13,7 @@ from pytensor.tensor import TensorVariable
 
 from pmnlme.data.cells import Array, listing
 from pmnlme.model.compiled import interpret_graph
-from pmnlme.model.observation import without_checks
+from pmnlme.model.distribution import without_checks
 from pmnlme.model.params import Param
 
 _SETTINGS = ("omega", "corr", "inclusion", "slab")
@@ -102,7 +102,9 @@ class Priors:
         }
         if "omega" in priors and "omega" not in params:
             every = Prior("omega", priors["omega"])
-            given = {f"omega[{name}]": every for name in params} | given
+            given = {
+                f"omega[{name}]": every for name in params if params[name].omega is None
+            } | given
         for label, prior in given.items():
             if label.startswith("omega[") and prior.support[0] < -1e-9 * abs(prior.inside):
                 raise ValueError(

@@ -69,7 +69,7 @@ class Scales:
         size, root = len(at), self.root.copy()
         jacobian = curve_jacobian(curve, at[:, None], 1e-3 * self.unit[:size])[0]
         norm, kept = np.linalg.norm(jacobian, axis=0), list[int]()
-        for j in np.flatnonzero(norm):
+        for j in np.flatnonzero(norm).tolist():
             mimic = np.linalg.lstsq(jacobian[:, kept] / norm[kept], jacobian[:, j])[0] / norm[kept]
             left = jacobian[:, j] - jacobian[:, kept] @ mimic
             share = np.linalg.norm(left) / norm[j]
@@ -89,7 +89,7 @@ class Scales:
     @property
     def has_ridge(self) -> bool:
         """Whether any parameters must move together."""
-        return np.count_nonzero(self.root) > len(self.root)
+        return bool(np.count_nonzero(self.root) > len(self.root))
 
     def directions(self, params: Sequence[int] | Array) -> tuple[Array, Array]:
         """Unrelated moves of these parameters (columns), and how many of each make one width.

@@ -146,7 +146,9 @@ def check_start(graphs: Graphs, residual: Residual, data: Data, rows: Rows, phi:
     refuse(
         ~np.isfinite(curve),
         "the curve is NaN or infinite at the start values. Change the starts, or give a "
-        "transform that keeps each parameter in range.",
+        "transform that keeps each parameter in range."
+        + " A steady state may not exist there, as when elimination is saturated."
+        * bool(rows.schedule.opened_at_steady_state),
     )
     half = np.arange(1, len(curve), 2)
     if len(half):

@@ -29,7 +29,8 @@ def raise_variances(
 ) -> Array:
     """Omega with its variance along each of the `moves` (columns) at least `least`.
 
-    `back` is the inverse of `moves`. The small `inflation` keeps a full matrix invertible when effects become collinear.
+    `back` is the inverse of `moves`. The small `inflation` keeps a full matrix invertible when
+    effects become collinear.
     """
     variance = np.einsum("...jk,jk->...j", back @ omega, back)
     return (
@@ -187,7 +188,9 @@ class Structure:
         chol[..., effects[:, None], self.order] = np.linalg.cholesky(
             block * (1 + 1e-14 * np.eye(len(effects)))
         )
-        return np.concatenate([coef, self._hold(chol)[..., *self.entries]], axis=-1)
+        return np.concatenate(
+            [coef, self._hold(chol)[..., self.entries[0], self.entries[1]]], axis=-1
+        )
 
     def unpack(self, theta: Array) -> tuple[Array, Array]:
         """The coefficients, and the factor of Omega with a row for every parameter."""

@@ -160,8 +160,10 @@ def _predicts(result: Any, stored: Mapping[str, xr.Dataset]) -> bool:
     with running():
         at_rows = found.model.curve(rows)((found.point.mean() + found.eta).T)
     after = np.append(at_rows, curves(result, fine)["individual"])
+    # An ODE repeats only to its solver's accuracy.
+    rtol = 1e-6 if found.model.template.needs_doses else 1e-4
     return before.shape == after.shape and np.allclose(
-        after, before, rtol=1e-6, atol=1e-9 * np.nanmax(np.abs(before)), equal_nan=True
+        after, before, rtol=rtol, atol=1e-9 * np.nanmax(np.abs(before)), equal_nan=True
     )
 
 

@@ -41,7 +41,8 @@ def summary(result: Any) -> pd.DataFrame:
     table = pd.DataFrame(columns, pd.Index(list(draws), name="quantity"))
     if "held" in result.children:
         held = result["held"]["value"].to_series()
-        table = table.reindex([*table.index, *held.index])
+        table = table.reindex(list(dict.fromkeys([*table.index, *held.index])))
+        table.loc[held.index] = np.nan
         table.loc[held.index, "estimate"] = held
     return table
 

@@ -90,7 +90,9 @@ def vpc(
             statistics.append(np.vstack([percentiles, flags[:, at].mean(axis=1)]))
             places.append((name, np.median(x[at]), len(at)))
     stacked, dims = np.array(statistics), ("bin", "statistic")
-    lower, median, upper = np.quantile(stacked[..., 1:], [0.025, 0.5, 0.975], axis=-1)
+    lower, median, upper = np.quantile(
+        stacked[..., 1:], [0.025, 0.5, 0.975], axis=-1, method="weibull"
+    )
     observed, slack = stacked[..., 0], 1e-6 * np.abs(upper)
     outside = (observed < lower - slack) | (observed > upper + slack)
     variables = {
