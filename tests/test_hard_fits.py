@@ -233,7 +233,7 @@ def test_a_held_omega_goes_through_every_verb(tmp_path):
     curve = line.replace(b=nl.Param(1, omega=0.8))
     model = linear_model(table, x, curve, candidates={"a": x.columns}, covariance="full")
     results = [verb(model, **QUIET) for verb in (nl.fit, nl.select, nl.stepwise)]
-    results.append(nl.sample(model, draws=100, tune=100, chains=1, **QUIET))
+    results.append(nl.sample(model, draws=40, tune=100, chains=1, **QUIET))
     for result in results:
         nl.save(result, tmp_path / "held.nc")
         again = nl.load(tmp_path / "held.nc", template=curve)
@@ -250,3 +250,49 @@ def test_a_held_omega_goes_through_every_verb(tmp_path):
         nl.random_effect_test(results[0], "b")
     with pytest.raises(ValueError, match=r"omega\[b\]"):
         model.replace(priors={"omega[b]": pm.HalfNormal.dist(1)})
+
+
+@pytest.mark.parametrize("start", [2, 10, 12, 30])
+@pytest.mark.parametrize("phase", [0, 3])
+def test_a_period_from_irregular_times(start, phase):
+    rng = np.random.default_rng(start)
+    times, (level, size, own) = np.sort(rng.uniform(0, 60, 18)), rng.standard_normal((3, 16, 1))
+    y = 10 + level + 3 * np.exp(0.2 * size) * np.cos(2 * np.pi * times / 7 + phase + 0.4 * own)
+    curve = hard.rhythm.replace(peak=nl.Param(0), period=nl.Param(start, "log", random=False))
+    result = fit(nl.Model(curve, as_data(long_table(times, y + rng.normal(0, 0.7, y.shape)))))
+    assert estimates(result)["period"] == pytest.approx(7, abs=0.05)
+
+
+def test_common_change_points_move_together_and_with_a_covariate():
+    rng, times, x = np.random.default_rng(0), np.arange(30.0), np.arange(24) % 2
+    (a, c), noise = rng.normal(4, 1, (2, 24, 1)), rng.normal(0, 0.7, (24, 30))
+    shifted = long_table(times, a + c * (times > 11.5 + 6 * x[:, None]) + noise)
+    curve = hard.jump.replace(k=nl.Param(3, random=False))
+    data = as_data(shifted, pd.DataFrame({"x": x}))
+    k, effect = estimates(fit(nl.Model(curve, data, covariates={"k": ["x"]})))[["k", "beta[k, x]"]]
+    assert (np.floor(k), np.floor(k + effect)) == (11, 17)
+    with pytest.raises(ValueError, match="Give it a random effect"):
+        nl.select(nl.Model(curve, data, candidates={"k": ["x"]}))
+
+    @nl.template(**curve.params, w=nl.Param(3, "log", random=False))
+    def box(time, a, c, k, w):
+        return a + c * ((time > k) & (time < k + w))
+
+    table = long_table(times, a + c * (np.abs(times - 20) < 2.5) + noise)
+    for seed in range(4):
+        k, w = estimates(fit(nl.Model(box, as_data(table)), seed))[["k", "w"]]
+        assert (np.floor(k), np.ceil(k + w)) == (17, 23)
+
+
+def test_stepwise_finds_an_effect_on_a_slope_in_calendar_years():
+    table, x = linear(0, n=40)
+    table = table.assign(y=table["y"] + 0.6 * table["time"] * x["x0"].to_numpy()[table["id"]])
+    options = {"covariance": "full", "covariates": {"a": ["x0"]}, "candidates": {"b": x.columns}}
+    model = linear_model(table.assign(time=table["time"] + 2015), x, **options)
+    assert "x0" in nl.stepwise(model, **QUIET).selected["b"]
+
+
+def test_a_mirror_must_name_the_parameters():
+    wrong = one_compartment_oral.with_mirror(lambda ka, V, CL: {"Ka": CL / V})
+    with pytest.raises(ValueError, match="'Ka'"):
+        fit(theophylline(template=wrong))

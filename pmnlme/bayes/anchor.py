@@ -8,7 +8,7 @@ import numpy as np
 from pmnlme.data.cells import Array
 from pmnlme.likelihood.approach import maximize
 from pmnlme.likelihood.maximum import ROUGH, Maximum
-from pmnlme.likelihood.screening import Screen
+from pmnlme.likelihood.screening import Screen, check_searchable
 from pmnlme.model.candidates import Candidates, Pair
 from pmnlme.model.running import Progress
 
@@ -31,6 +31,7 @@ class Anchor:
         model, support = candidates.model, frozenset[Pair]()
         structure, count = model.structure(), model.data.n_subjects
         maximum = maximize(model, structure, np.random.default_rng(0), progress, ROUGH)[0]
+        check_searchable(candidates, maximum)
         near = maximum.point.surrogate
         apparent = np.maximum((near.slope**2).mean(axis=0) / near.informed, 1) / near.informed
         slab = np.where(np.diag(structure.pattern), maximum.between_variance, apparent)

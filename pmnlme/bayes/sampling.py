@@ -18,9 +18,12 @@ def run(builder: Builder, rng: np.random.Generator, options: Options) -> xr.Data
     """Sample, keeping only the few non-zero effects of each draw."""
     with builder.pymc as model:
         settings = {**options.passed, "var_names": _stored(builder, options.var_names)}
+        # nutpie refuses a start where a gradient is exactly zero, as a change point's is at the
+        # fit.
         scatter = 0 if settings["nuts_sampler"] == "nutpie" else 2.0
         starts = [
-            _start(builder, rng, scatter) | _checked(model, each) for each in options.initvals
+            _start(builder, rng, scatter or 1e-3) | _checked(model, each)
+            for each in options.initvals
         ]
         if scatter:
             settings["initvals"] = starts

@@ -31,8 +31,15 @@ def maximize(
     tolerance: float = FINE,
 ) -> tuple[Maximum, Trace]:
     """The maximum from the model's starts, with the SAEM iterates that led to it."""
-    rough, trace = approach(model, structure, model.density(), explore(model, rng), rng, progress)
-    return rough.polish(tolerance), trace
+    try:
+        starts = explore(model, rng)
+        rough, trace = approach(model, structure, model.density(), starts, rng, progress)
+        return rough.polish(tolerance), trace
+    except np.linalg.LinAlgError as error:
+        raise ValueError(
+            f"The fit lost its precision ({error}). That happens when time or the response is far "
+            "from zero beside its spread: subtract an origin near the data."
+        ) from error
 
 
 def approach(
@@ -49,8 +56,7 @@ def approach(
     scales = Scales.measure(model.params, density, points[-1])
     if any(param.transform == "identity" for param in model.template.params.values()):
         scales = scales.with_ridges(starts.pooled.curve, points[-1, :n_curve])
-    typical = np.broadcast_to(points[:, None], (len(points), *structure.offset.shape))
-    coef = np.array([structure.project(mean) for mean in typical])
+    coef = np.array([structure.project(mean) for mean in starts.means(count)])
     moves, width = structure.effect_directions(scales)
     omega = np.tile(moves * width**2 @ moves.T, (len(points), 1, 1))
     variance = np.repeat(omega[:, None] / 16, count, axis=1)

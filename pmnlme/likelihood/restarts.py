@@ -7,6 +7,7 @@ likelihood that is a staircase in some parameter.
 """
 
 from collections.abc import Iterator
+from itertools import combinations
 
 import numpy as np
 from scipy.special import chdtri
@@ -21,7 +22,10 @@ type Restart = tuple[Array, Surrogate]  # theta, and what places its nodes
 
 _WIDER = 6.0  # by how much the population is widened, to let an outlying subject speak for itself
 _MOST_OUTLIERS = 4
-_LADDER = np.outer([1, -1], 2.0 ** np.arange(-10, 2)).ravel()  # in widths
+# Moves in widths. At a smooth maximum only a long one can find anything.
+_LONG = np.append(0, np.outer([1, -1], 2.0 ** np.arange(-3, 2)))
+_EVERY = np.append(0, np.outer([1, -1], np.append(2.0 ** np.arange(-10, -3), np.arange(1, 25) / 8)))
+_MOST_PAIRED, _RATIOS = 4, np.outer([1, -1], [0.25, 0.5, 1, 2, 4]).ravel()
 
 
 def mirror_restart(surface: Surface, point: Point, mirror: Mirror) -> Restart | None:
@@ -128,22 +132,27 @@ def _higher_step(surface: Surface, point: Point, phi: Array, n_curve: int) -> Ar
     follow. Moves of every length are tried with the subjects' values held.
     """
     structure, width, theta = surface.structure, surface.scales.width, point.theta.copy()
-    owner = structure.owner
-    flat = point.surrogate.informed * width**2 < 1e-3
-    tried = (owner < n_curve) & ~np.isin(owner, structure.random)
-    tried &= (np.arange(len(owner)) < structure.n_typical) | flat[owner]
-    values, ladder, moved = phi.T[..., None].copy(), np.append(0, _LADDER), False
+    owner, flat = structure.owner, surface.flat(point)[structure.owner]
+    common = (owner < n_curve) & ~np.isin(owner, structure.random)
+    axes = np.diag(width[owner])
+    lines = [(axes[at], _LONG) for at in np.flatnonzero(common & ~flat) if at < structure.n_typical]
+    # Two edges that share a coefficient move one at a time only if two coefficients move together.
+    steps = list(axes[common & flat])
+    pairs = [
+        one + ratio * other
+        for one, other in combinations(steps[:_MOST_PAIRED], 2)
+        for ratio in _RATIOS
+    ]
+    lines += [(move, _EVERY) for move in steps + pairs]
+    values, moved = phi.T[..., None].copy(), False
     for _ in range(20):
         improved = False
-        for at in np.flatnonzero(tried):
-            trials = np.repeat(values, len(ladder), axis=2)
-            trials[owner[at]] += np.outer(structure.design[:, at], ladder * width[owner[at]])
+        for move, ladder in lines:
+            shift = (structure.mean(move) - structure.offset).T[..., None]
+            trials = values + shift * ladder
             total = surface.density(trials).sum(axis=0)
-            # At a smooth maximum only a move too short to matter can seem to gain.
-            if total[best := total.argmax()] > total[0] + 0.5 and (
-                flat[owner[at]] or abs(ladder[best]) > 0.1
-            ):
-                theta[at] += ladder[best] * width[owner[at]]
+            if total[best := total.argmax()] > total[0] + 0.5:
+                theta[: len(owner)] += ladder[best] * move
                 values, improved, moved = trials[..., best, None], True, True
         if not improved:
             break

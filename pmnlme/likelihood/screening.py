@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pmnlme.data.cells import Array
+from pmnlme.data.cells import Array, listing
 from pmnlme.likelihood.maximum import Maximum
 from pmnlme.model.candidates import Candidates, Pair
 
@@ -15,7 +15,7 @@ class Screen:
     def __init__(self, candidates: Candidates, maximum: Maximum, support: frozenset[Pair]) -> None:
         self._candidates, self._structure = candidates, maximum.structure
         self._near = near = maximum.point.surrogate
-        structure = maximum.structure
+        structure, self._ridge = maximum.structure, maximum.surface.scales.has_ridge
         score, information = structure.contract(near.slope, near.weight)
         scale = np.sqrt(np.abs(np.diag(information))) + 1e-150
         strength, axes = np.linalg.eigh(information / scale[:, None] / scale)
@@ -57,12 +57,27 @@ class Screen:
             for terms, at, left, floor in groups:
                 information = left + np.einsum("twk,tvk->twv", freed[at], freed[at])
                 gain[terms] = _quadratic(information, moved[at], floor)
+                # Along a ridge the screen's precision is not enough, so such a term is fitted.
+                unresolved = np.abs(np.einsum("tww->t", information)) < floor
+                gain[terms[unresolved & self._ridge]] = len(weight)
             yield pair, self._ratio(lost - gain)
 
     def _ratio(self, statistic: Array) -> Array:
         """Allow for the variance that is estimated anew, as in a linear model."""
         count = len(self._near.slope)
         return count * np.log(np.maximum(1 + statistic / count, 0.2)) + 1e-3 * statistic
+
+
+def check_searchable(candidates: Candidates, maximum: Maximum) -> None:
+    """Refuse candidates on a parameter in which the likelihood has no slope to screen them by."""
+    structure, flat = maximum.structure, maximum.surface.flat(maximum.point)
+    if stuck := [
+        structure.names[j] for j in candidates.pools if flat[j] and j not in structure.random
+    ]:
+        raise ValueError(
+            f"The likelihood has no slope in {listing(stuck)}, as with a change point that is "
+            "common to all subjects. Give it a random effect to search its candidates."
+        )
 
 
 def _quadratic(information: Array, score: Array, floor: Array) -> Array:

@@ -57,6 +57,10 @@ class Surface:
         """Moves of theta (columns) that follow any ridge, and how many of each make one width."""
         return self.structure.theta_directions(self.scales)
 
+    def flat(self, point: Point) -> Array:
+        """Which parameters the likelihood has no curvature in, as with a common change point."""
+        return point.surrogate.informed * self.scales.width**2 < 1e-3
+
     def place(self, theta: Array, near: Surrogate) -> tuple[Integrals, Surrogate]:
         """Nodes for `theta`, put where the surrogate expects the conditional distributions."""
         coef, chol = self.structure.unpack(theta)

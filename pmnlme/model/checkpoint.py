@@ -74,7 +74,8 @@ def digest(model: Model, *settings: Any) -> str:
     )
     pointwise = Evaluator(model.graphs.pointwise, model.rows, compiled=False)
     structure, priors = model.structure(), model.checked_priors
-    add([arrays(model.rows), np.round(pointwise(model.starts[0][:, None, None] * nudges), 5) + 0.0])
+    records = {name: each for name, each in arrays(model.rows).items() if name != "dose_row"}
+    add([records, np.round(pointwise(model.starts[0][:, None, None] * nudges), 5) + 0.0])
     add(
         [
             structure.labels,

@@ -1,5 +1,6 @@
 """A template, data and the choices that join them."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from types import MappingProxyType
@@ -85,6 +86,8 @@ class Model:
         self._set(observation=residual, params={**self.template.params, **residual.params})
         self._read_arguments()
         self._set(rows=self.rows_for(self.data))
+        if not self.template.needs_doses:
+            _check_ode_start(self.rows)
         self._set(graphs=Graphs(self.template, residual, self.rows))
         starts = find_starts(self.template, Pooled(self.graphs, residual, self.rows), self.rows)
         self._set(starts=starts)
@@ -244,6 +247,17 @@ def attached(origin: Model | Detached) -> Model:
             f"template={origin.name})."
         )
     return origin
+
+
+def _check_ode_start(rows: Rows) -> None:
+    """Warn where an ODE would run from time 0 to observations that are dated, say, in years."""
+    wait = (rows.time - rows.schedule.origin[rows.period]).min()
+    if not len(rows.schedule.doses) and wait > 20 * np.ptp(rows.time) > 0:
+        warnings.warn(
+            f"The ODE has its initial values {wait:g} before the first observation, over 20 times "
+            "as long as the observations span. If that is not meant, subtract its start from time.",
+            stacklevel=4,
+        )
 
 
 def _rebuild(payload: bytes) -> Model:

@@ -34,9 +34,9 @@ class Pooled:
         self._curve = Evaluator(graphs.curve, self.rows, compiled=False)
         self.graphs, self.density = graphs, Density(graphs.density, self.rows, compiled=False)
 
-    def curve(self, guesses: Array) -> Array:
-        """The predictions, one column for each column of working values."""
-        return self._curve(self._all(guesses))
+    def curve(self, guesses: Array, shift: Array | float = 0.0) -> Array:
+        """The predictions for each column of working values, plus any `shift` for each subject."""
+        return self._curve(self._all(guesses) + shift)
 
     def between_samples(self, guesses: Array) -> Array:
         """The same, at a time between each observation and the next."""
@@ -147,7 +147,10 @@ def check_start(graphs: Graphs, residual: Residual, data: Data, rows: Rows, phi:
         ~np.isfinite(curve),
         "the curve is NaN or infinite at the start values. Change the starts, or give a "
         "transform that keeps each parameter in range."
-        + " A steady state may not exist there, as when elimination is saturated."
+        + (
+            " A steady state may not exist there, as when elimination is saturated. In an ODE it "
+            "also reads the times before its record: use pt.maximum(time, 0) if those mean nothing."
+        )
         * bool(rows.schedule.opened_at_steady_state),
     )
     half = np.arange(1, len(curve), 2)

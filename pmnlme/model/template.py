@@ -103,6 +103,10 @@ class Template:
         changed = self.mirror(
             **{name: known[name] for name in inspect.signature(self.mirror).parameters}
         )
+        if wrong := [name for name in changed if name not in self.given]:
+            raise ValueError(
+                f"The mirror returns {listing(wrong)}; there are {listing(self.given)}."
+            )
         image = phi.copy()
         for j, (name, param) in enumerate(self.params.items()):
             if name in changed:

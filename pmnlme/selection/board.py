@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.likelihood.maximum import FINE, Maximum
+from pmnlme.likelihood.screening import check_searchable
 from pmnlme.model.candidates import Candidates, describe_support
 from pmnlme.model.jobs import describe, run_jobs
 from pmnlme.model.running import Progress
@@ -65,6 +66,7 @@ class Board:
 
     def begin(self, choice: Choice, maximum: Maximum, source: str) -> Scored:
         """Enter the first model, which is already fitted."""
+        check_searchable(self.candidates, maximum)
         penalty = self.penalty.total(choice, maximum.structure)
         self.scored[choice] = Scored(choice, penalty, source, 0, "", maximum, led=True)
         return self.scored[choice]
