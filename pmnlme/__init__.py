@@ -4,19 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pmnlme.bayes.verbs import sample, to_pymc
+from pmnlme.curves.dosing import Doses
+from pmnlme.curves.ode import ode_template
+from pmnlme.curves.params import Param
+from pmnlme.curves.template import Template, template
 from pmnlme.data.examples import load_data
 from pmnlme.data.genotypes import Genotypes, principal_components, read_plink
 from pmnlme.data.table import Data
 from pmnlme.likelihood.bootstrap import Bootstrap, bootstrap
 from pmnlme.likelihood.fit import fit
 from pmnlme.likelihood.result import Convergence, Fit
-from pmnlme.model.dosing import Doses
 from pmnlme.model.model import Model
-from pmnlme.model.observation import Observation
-from pmnlme.model.ode import ode_template
-from pmnlme.model.params import Param
-from pmnlme.model.residual import Gaussian
-from pmnlme.model.template import Template, template
+from pmnlme.observations.custom import Observation
+from pmnlme.observations.gaussian import Gaussian
 from pmnlme.report.prediction import predict, simulate
 from pmnlme.report.tables import (
     commonest_supports,
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from pmnlme.report.plots.profiles import plot_data, plot_fit
     from pmnlme.report.plots.selection import plot_compare, plot_selection
     from pmnlme.report.plots.vpc import plot_vpc
-    from pmnlme.report.storage import load, save
+    from pmnlme.storage.files import load, save
 
 # These need PyMC, ArviZ or xarray, which are slow to import, so they load on first use.
 _LAZY = {
@@ -51,7 +51,7 @@ _LAZY = {
     "report.plots.inclusion": ("plot_inclusion",),
     "report.plots.profiles": ("plot_data", "plot_fit"),
     "report.plots.selection": ("plot_compare", "plot_selection"),
-    "report.storage": ("load", "save"),
+    "storage.files": ("load", "save"),
 }
 
 __all__ = [

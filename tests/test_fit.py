@@ -10,7 +10,7 @@ from benchmarks.designs import as_data, line, long_table, oral_model, oral_table
 from model_templates import biexponential, one_compartment_oral
 from pmnlme.likelihood.approach import maximize
 from pmnlme.likelihood.criteria import criteria
-from pmnlme.model.running import running
+from pmnlme.runtime.running import running
 from tests.helpers import (
     QUIET,
     estimates,
@@ -84,12 +84,12 @@ def test_linear_mixed_model_matches_its_closed_form(template, covariance):
 def test_derivatives_match_differences_for_strong_and_weak_effects(shrink):
     model = theophylline(covariance="full", residual="combined", covariates={"V": ["Wt"]})
     with running() as progress:
-        found = maximize(model, model.structure(), np.random.default_rng(0), progress)[0]
+        found = maximize(model, model.population(), np.random.default_rng(0), progress)[0]
         theta, levels = found.theta.copy(), np.full(12, 6)
         theta[-4], theta[-1] = theta[-4] * shrink, 0.1 * shrink
 
         def at(values):
-            return found.surface.at(values, found.point.surrogate, levels, found.point.steps)
+            return found.marginal.at(values, found.point.approximation, levels, found.point.steps)
 
         point = at(theta)
         sides = [(at(theta + step), at(theta - step)) for step in 1e-3 * np.eye(len(theta))]
@@ -320,7 +320,7 @@ def test_boundary_test_uses_the_right_mixture(covariance, freedom):
 
 
 def test_long_work_shows_a_bar(monkeypatch, capsys):
-    monkeypatch.setattr("pmnlme.model.running._PATIENCE", 0)
+    monkeypatch.setattr("pmnlme.runtime.running._PATIENCE", 0)
     nl.fit(theophylline(), progressbar=False)
     assert capsys.readouterr().err == ""
     nl.fit(theophylline())

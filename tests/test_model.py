@@ -10,7 +10,7 @@ import pmnlme as nl
 from benchmarks import reference
 from benchmarks.designs import as_data, line, logistic_design, long_table
 from model_templates import one_compartment_oral
-from pmnlme.model.compiled import compile_graph
+from pmnlme.runtime.compiler import compile_graph
 from tests.helpers import QUIET, estimates, fit, linear, linear_model, theophylline
 
 

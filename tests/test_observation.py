@@ -8,7 +8,7 @@ from scipy import special, stats
 
 import pmnlme as nl
 from benchmarks.designs import as_data, long_table
-from pmnlme.model.compiled import Density
+from pmnlme.model.evaluator import Density
 from tests.helpers import QUIET, estimates, fit
 
 TIMES = np.linspace(-1, 1, 8)

@@ -10,19 +10,20 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.replace import clone_replace
 
-from pmnlme.bayes.anchor import Anchor
 from pmnlme.bayes.collapsed import Regressors
 from pmnlme.bayes.correlation import correlation_factor
+from pmnlme.bayes.default_priors import Defaults
 from pmnlme.bayes.names import variable_name
 from pmnlme.bayes.observed import observe
+from pmnlme.bayes.pilot_fit import PilotFit
 from pmnlme.bayes.redraws import guard_redraws
 from pmnlme.bayes.step import Coefficient, Plan
 from pmnlme.bayes.subjects import Conditioned, subject_values
-from pmnlme.data.cells import Array, listing
 from pmnlme.model.candidates import Candidates
-from pmnlme.model.defaults import Defaults
-from pmnlme.model.inclusion import for_param, variances
-from pmnlme.model.running import Progress
+from pmnlme.population.inclusion import for_param, variances
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
+from pmnlme.runtime.running import Progress
 
 _DIMENSIONS = {"subject", "obs", "param", "effect", "pair", "every_param", "chain", "draw"}
 
@@ -37,44 +38,46 @@ class Builder:
     def __init__(self, candidates: Candidates, progress: Progress, reusable: bool = False) -> None:
         self._reusable, self._numbers = reusable, count_from()
         self.candidates, model = candidates, candidates.model
-        self.model, self.structure = model, model.structure()
+        self.model, self.population = model, model.population()
         # nutpie compiles afresh each time, and is quicker at it with constants.
         self._reusable &= bool(self.candidates.pools)
         self._inclusion = self.candidates.inclusion()
         self._priors = model.checked_priors.given
         if clash := set(model.params) & _DIMENSIONS:
             raise ValueError(f"PyMC needs {listing(clash)} as a dimension. Rename that parameter.")
-        self.anchor = Anchor.fit(self.candidates, progress)
+        self.anchor = PilotFit.fit(self.candidates, progress)
         self.base = self.anchor.maximum
-        at = [self.base.structure.coef_labels.index(label) for label in self.structure.coef_labels]
-        # The standardised coefficients of `structure`, and roughly their covariance.
+        at = [
+            self.base.population.coef_labels.index(label) for label in self.population.coef_labels
+        ]
+        # The standardised coefficients of `population`, and roughly their covariance.
         self.coef, information = self.base.theta[at], -self.base.point.hessian[np.ix_(at, at)]
         self.defaults = Defaults.around(
-            self.structure,
+            self.population,
             model.starts[-1],
             self.coef,
             information,
-            np.diag(self.base.point.surrogate.omega),
-            self.base.point.surrogate.informed,
-            self.base.surface.scales.width,
+            np.diag(self.base.point.approximation.omega),
+            self.base.point.approximation.informed,
+            self.base.marginal.scales.width,
         )
-        units = np.outer(*[self.defaults.unit[self.structure.owner]] * 2)
-        strength, axes = np.linalg.eigh(np.eye(len(at)) + information * units)
-        self.covariance = axes / np.abs(strength) @ axes.T * units
+        units = np.outer(*[self.defaults.unit[self.population.owner]] * 2)
+        eigenvalues, axes = np.linalg.eigh(np.eye(len(at)) + information * units)
+        self.covariance = axes / np.abs(eigenvalues) @ axes.T * units
         self.plans: dict[int, Plan] = {}
-        structure, names = self.structure, self.structure.names
+        population, names = self.population, self.population.names
         self._conditioned = Conditioned.from_fit(
-            self.base.point.surrogate,
+            self.base.point.approximation,
             self.base.between_variance,
-            structure.random,
-            structure.pattern,
+            population.random,
+            population.pattern,
         )
         coords = {
             "subject": model.data.subjects,
             "obs": np.arange(model.data.n_obs),
-            "param": [names[j] for j in structure.random],
-            "effect": [f"{name}, {label}" for name, label in structure.effects],
-            "pair": [f"{names[j]}, {names[k]}" for j, k in zip(*structure.pairs, strict=True)],
+            "param": [names[j] for j in population.random],
+            "effect": [f"{name}, {label}" for name, label in population.effects],
+            "pair": [f"{names[j]}, {names[k]}" for j, k in zip(*population.pairs, strict=True)],
         }
         with pm.Model(coords={k: v for k, v in coords.items() if len(v)}, model=None) as self.pymc:
             mean = self._means()
@@ -106,13 +109,13 @@ class Builder:
 
     def _means(self) -> list[Any]:
         """Each parameter's expected working value: one number, or one for each subject."""
-        structure, count = self.structure, self.structure.n_typical
-        stated = np.array([label in self._priors for label in structure.coef_labels], dtype=bool)
+        population, count = self.population, self.population.n_typical
+        stated = np.array([label in self._priors for label in population.coef_labels], dtype=bool)
         # Sampled coordinates are centred and scaled, except where a prior speaks of the raw ones.
-        self.to_user = structure.to_user.copy()
+        self.to_user = population.to_user.copy()
         self.to_user[:count, count:] *= ~stated[:count, None]
         self.to_user[:, stated] /= np.diag(self.to_user)[stated]
-        design = structure.design @ np.linalg.solve(structure.to_user, self.to_user)
+        design = population.design @ np.linalg.solve(population.to_user, self.to_user)
         self.coefficients, values = self._coefficients(stated)
         user = (
             pt.dot(self._number(self.to_user), pt.stack(values)) if len(values) > count else values
@@ -124,10 +127,10 @@ class Builder:
             )
 
         means = []
-        for j, (name, param) in enumerate(structure.params.items()):
-            own = np.flatnonzero(structure.owner == j)
+        for j, (name, param) in enumerate(population.params.items()):
+            own = np.flatnonzero(population.owner == j)
             typical, effects = own[own < count], own[own >= count]
-            offset = structure.offset[:, j]
+            offset = population.offset[:, j]
             parts = [values[at] for at in typical]
             if offset.any() or not parts:
                 parts.append(self._number(offset if np.ptp(offset) else offset[0]))
@@ -150,17 +153,17 @@ class Builder:
         return means
 
     def _coefficients(self, stated: Array) -> tuple[list[Coefficient], list[Any]]:
-        structure, defaults, count = self.structure, self.defaults, self.structure.n_typical
+        population, defaults, count = self.population, self.defaults, self.population.n_typical
         default = count + np.flatnonzero(~stated[count:])
         if len(default):
             scaled = pm.Normal(
-                self.name("beta_scaled"), 0, self._number(defaults.unit[structure.owner[default]])
+                self.name("beta_scaled"), 0, self._number(defaults.unit[population.owner[default]])
             )
         places, values = [], []
-        for at, (label, j) in enumerate(zip(structure.coef_labels, structure.owner, strict=True)):
+        for at, (label, j) in enumerate(zip(population.coef_labels, population.owner, strict=True)):
             if at < count and stated[at]:
-                places.append(Coefficient(label, natural=structure.params[label]))
-                values.append(structure.params[label].symbolic_working(self._given(label, label)))
+                places.append(Coefficient(label, natural=population.params[label]))
+                values.append(population.params[label].symbolic_working(self._given(label, label)))
             elif at < count:
                 places.append(Coefficient(self.name(f"mu_{label}")))
                 values.append(
@@ -180,8 +183,8 @@ class Builder:
 
     def _candidates(self, j: int, centred: bool, moving: Array, always: Array) -> tuple[Any, Any]:
         """The candidates' part of a mean, and of the typical value at zero covariates."""
-        structure, pool, inclusion = self.structure, self.candidates.pools[j], self._inclusion[j]
-        param = structure.names[j]
+        population, pool, inclusion = self.population, self.candidates.pools[j], self._inclusion[j]
+        param = population.names[j]
         names = {key: self.name(f"{key}_{param}") for key in ("included", "slab", "candidates")}
         names |= {key: self.name(key) for key in ("expected", "chol", "phi")}
         given = for_param(self.model.checked_priors.slab, param)
@@ -220,7 +223,7 @@ class Builder:
         )
         matrix = pm.Data(names["candidates"], pool.matrix.astype(float), dims=(columns, "subject"))
 
-        typical = moving < structure.n_typical
+        typical = moving < population.n_typical
         prior = (
             self.defaults.centre[j] * typical,
             np.where(typical, self.defaults.spread[j], self.defaults.unit[j]),
@@ -232,8 +235,8 @@ class Builder:
             names,
             regressors,
             places,
-            self.base.point.surrogate,
-            structure.random,
+            self.base.point.approximation,
+            population.random,
             self._conditioned,
         )
         included.owner.op.plan = effects.owner.op.plan = self.plans[j]
@@ -242,17 +245,17 @@ class Builder:
 
     def _subjects(self, means: list[Any]) -> dict[int, Any]:
         """The working values of the parameters that have a random effect."""
-        structure, random = self.structure, self.structure.random
-        columns = [mean + np.zeros(len(structure.design)) for mean in means]
+        population, random = self.population, self.population.random
+        columns = [mean + np.zeros(len(population.design)) for mean in means]
         if self.plans:
-            self.pymc.add_coord("every_param", structure.names)
+            self.pymc.add_coord("every_param", population.names)
             expected = pm.Deterministic(
                 self.name("expected"), pt.stack(columns, axis=1), dims=("subject", "every_param")
             )
             columns = [expected[:, j] for j in range(len(columns))]
         if not len(random):
             return {}
-        chol = self._omega()[:, None] * correlation_factor(self.model, structure)
+        chol = self._omega()[:, None] * correlation_factor(self.model, population)
         if self.plans:
             chol = pm.Deterministic(self.name("chol"), chol)
         sites = {
@@ -267,9 +270,9 @@ class Builder:
         return {j: phi[:, at] for at, j in enumerate(random)}
 
     def _omega(self) -> Any:
-        random, unit = self.structure.random, self.defaults.unit
-        names = [self.structure.names[j] for j in random]
-        held = self.structure.held_omega
+        random, unit = self.population.random, self.defaults.unit
+        names = [self.population.names[j] for j in random]
+        held = self.population.held_omega
         if not held.any() and not any(f"omega[{name}]" in self._priors for name in names):
             return pm.HalfNormal(self.name("omega"), self._number(unit[random]), dims="param")
 

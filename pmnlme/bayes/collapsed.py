@@ -6,9 +6,9 @@ from itertools import combinations
 
 import numpy as np
 
-from pmnlme.data.cells import Array, chunks
-from pmnlme.model.inclusion import Inclusion
-from pmnlme.model.pool import Pool
+from pmnlme.population.candidate_matrix import CandidateMatrix
+from pmnlme.population.inclusion import Inclusion
+from pmnlme.runtime.arrays import Array, chunks
 
 _PAIRED_SHARE = 0.4  # of the moves, once there are pairs
 _SCANNED = 1200  # the likeliest terms, each tried with every other
@@ -19,11 +19,11 @@ _MOST_FOUND, _MOST_HELD = 40, 10
 def log_bayes_factors(gram: Array, score: Array, slab: float) -> Array:
     """Slab against nothing, from each term's information (..., w, w) and score (..., w)."""
     if score.shape[-1] == 1:
-        strength, rotated = gram[..., 0], score
+        eigenvalues, rotated = gram[..., 0], score
     else:
-        strength, axes = np.linalg.eigh(gram)
+        eigenvalues, axes = np.linalg.eigh(gram)
         rotated = (score[..., None, :] @ axes)[..., 0, :]
-    precision = strength.clip(min=0) + 1 / slab
+    precision = eigenvalues.clip(min=0) + 1 / slab
     return (rotated**2 / precision - np.log(precision * slab)).sum(axis=-1) / 2
 
 
@@ -31,7 +31,7 @@ def log_bayes_factors(gram: Array, score: Array, slab: float) -> Array:
 class Regressors:
     """One parameter's candidates, and the always-in columns whose effects move with them."""
 
-    pool: Pool
+    pool: CandidateMatrix
     slab: float
     inclusion: Inclusion
     always: Array  # (column, subject)

@@ -9,8 +9,8 @@ import pandas as pd
 from scipy.sparse import csr_array
 
 from pmnlme.bayes.posterior import draws_of, visited_effects
-from pmnlme.data.cells import Array
 from pmnlme.model.candidates import describe_support
+from pmnlme.runtime.arrays import Array
 
 if TYPE_CHECKING:
     from xarray import Dataset, DataTree

@@ -11,8 +11,9 @@ from pmnlme.bayes.counts import OFTEN
 from pmnlme.bayes.inclusion import add_inclusion
 from pmnlme.bayes.posterior import population_of, remember, subjects_first, visited_effects
 from pmnlme.bayes.sampling import sparse_names
-from pmnlme.data.cells import Array, listing
-from pmnlme.model.running import Progress
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
+from pmnlme.runtime.running import Progress
 
 _DRAWN = ("posterior", "warmup_posterior")
 
@@ -32,10 +33,10 @@ def finish(
     for group in filter(idata.children.__contains__, _DRAWN):
         idata[group] = subjects_first(idata[group].to_dataset())
     idata.attrs["quantities"] = "\n".join(_quantities(idata, builder))
-    population = population_of(idata, model)
+    estimates = population_of(idata, model)
     if builder.plans:
-        plans = {builder.structure.names[j]: plan for j, plan in builder.plans.items()}
-        add_inclusion(idata, population, plans)
+        plans = {builder.population.names[j]: plan for j, plan in builder.plans.items()}
+        add_inclusion(idata, estimates, plans)
     if builder.candidates.set_aside:
         reasons = builder.candidates.set_aside
         idata["set_aside"] = xr.Dataset(
@@ -61,13 +62,13 @@ def finish(
     if log_likelihood == "subject":
         add(
             "log_likelihood",
-            likelihoods.by_subject(idata, population, builder.base, progress),
+            likelihoods.by_subject(idata, estimates, builder.base, progress),
             "subject",
         )
     elif log_likelihood:
-        add("log_likelihood", likelihoods.by_observation(idata, population), "obs")
+        add("log_likelihood", likelihoods.by_observation(idata, estimates), "obs")
     if posterior_predictive:
-        add("posterior_predictive", likelihoods.replicates(idata, population, rng), "obs")
+        add("posterior_predictive", likelihoods.replicates(idata, estimates, rng), "obs")
     remember(idata, model)
 
 
@@ -88,7 +89,7 @@ def _gather_effects(idata: xr.DataTree, builder: Builder) -> None:
     which, value, visited = [], [], list[tuple[str, str, str]]()
     sources: list[tuple[list[str], int]] = []  # each visited column's variables, and its number
     for j, plan in builder.plans.items():
-        design, param = plan.regressors.pool.design, builder.structure.names[j]
+        design, param = plan.regressors.pool.design, builder.population.names[j]
         keys = sparse_names(builder, j)
         at = posterior[keys[0]].to_numpy()
         used = max(1, (at >= 0).sum(axis=2).max())
@@ -135,7 +136,7 @@ def _gather_effects(idata: xr.DataTree, builder: Builder) -> None:
             [draws[key].dims[2] for j in builder.plans for key in sparse_names(builder, j)]
         )
     # The candidates' matrices go, unless their effects were asked for in full.
-    matrices = {f"column_{builder.structure.names[j]}" for j in builder.plans}
+    matrices = {f"column_{builder.population.names[j]}" for j in builder.plans}
     constant = idata["constant_data"].to_dataset()
     idata["constant_data"] = constant.drop_dims(matrices - set(posterior.dims))
 

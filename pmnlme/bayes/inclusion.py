@@ -13,9 +13,9 @@ from pmnlme.bayes.collapsed import log_bayes_factors
 from pmnlme.bayes.counts import GROUP_COLUMNS, OFTEN, Counts, with_leads
 from pmnlme.bayes.posterior import subject_draws, visited_effects
 from pmnlme.bayes.step import Plan
-from pmnlme.data.cells import Array
-from pmnlme.likelihood.population import Population
-from pmnlme.likelihood.tree import frame_to_dataset
+from pmnlme.likelihood.labelled import frame_to_dataset
+from pmnlme.model.estimates import Estimates
+from pmnlme.runtime.arrays import Array
 
 _GROUPED = 0.8  # the correlation with a group's lead that makes a candidate a member
 _LEAST_LEAD = 0.01
@@ -43,14 +43,14 @@ class Visits:
             > 0
         )
 
-    def conditional(self, sets: Array, population: Population, mean: Array, phi: Array) -> Array:
+    def conditional(self, sets: Array, estimates: Estimates, mean: Array, phi: Array) -> Array:
         """Each term's probability given the rest of each draw, with its effect integrated out."""
         plan, given, pool = self.plan, self.plan.regressors, self.pool
         included = self.included[sets].toarray()
         if plan.param not in plan.random:
             return included
         at = np.searchsorted(plan.random, plan.param)
-        inverse = np.linalg.inv(population.chol[:, plan.random])
+        inverse = np.linalg.inv(estimates.chol[:, plan.random])
         precision = (inverse.mT @ inverse)[:, at]
         score = pool.times(((phi - mean)[..., plan.random] @ precision[..., None])[..., 0].T).T
         shared = included & given.inclusion.shared
@@ -86,14 +86,14 @@ class Visits:
         return found
 
 
-def add_inclusion(idata: xr.DataTree, population: Population, plans: Mapping[str, Plan]) -> None:
+def add_inclusion(idata: xr.DataTree, estimates: Estimates, plans: Mapping[str, Plan]) -> None:
     """Add the groups `inclusion`, `groups` and `supports`, and each visited candidate's lead."""
     chains = idata["posterior"].sizes["chain"]
     visits = [Visits(idata, name, plan) for name, plan in plans.items()]
     totals = [np.zeros((chains, len(each.pool))) for each in visits]
     size = max(1, min(250, 1_000_000 // max(len(each.pool.matrix) for each in visits)))
-    for chain, sets in enumerate(np.arange(len(population)).reshape(chains, -1)):
-        for at, batch in enumerate(subject_draws(idata, population, sets, size)):
+    for chain, sets in enumerate(np.arange(len(estimates)).reshape(chains, -1)):
+        for at, batch in enumerate(subject_draws(idata, estimates, sets, size)):
             for each, total in zip(visits, totals, strict=True):
                 total[chain] += each.conditional(sets[at * size : (at + 1) * size], *batch).sum(
                     axis=0

@@ -8,9 +8,9 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from pmnlme.bayes.names import variable_name
-from pmnlme.data.cells import Array
 from pmnlme.model.graph import arrays, trace_curve, trace_logp
 from pmnlme.model.model import Model
+from pmnlme.runtime.arrays import Array
 
 
 def observe(model: Model, working: list[Any]) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 from pymc.pytensorf import resolve_backend_compile_kwargs
 from pytensor.compile.mode import get_mode
 
-from pmnlme.data.cells import listing
-from pmnlme.model.running import processors
+from pmnlme.runtime.messages import listing
+from pmnlme.runtime.running import processors
 
 _INSTEAD = "For that, call pm.sample on to_pymc(model)."
 

@@ -8,9 +8,9 @@ import pandas as pd
 from scipy.sparse import csr_array, hstack
 
 from pmnlme.bayes.names import variable_name
-from pmnlme.data.cells import Array
-from pmnlme.likelihood.population import Population
+from pmnlme.model.estimates import Estimates
 from pmnlme.model.model import Detached, Model
+from pmnlme.runtime.arrays import Array
 
 if TYPE_CHECKING:
     from xarray import Dataset, DataTree
@@ -131,10 +131,10 @@ def flat(draws: "Dataset", name: str) -> Array:
     return values.reshape(values.shape[0] * values.shape[1], *values.shape[2:])
 
 
-def population_of(idata: "DataTree", model: Model) -> Population:
+def population_of(idata: "DataTree", model: Model) -> Estimates:
     """One set of population parameters for each draw."""
-    structure, posterior = model.structure(), draws_of(idata)
-    random, count = structure.random, posterior.sizes["chain"] * posterior.sizes["draw"]
+    population, posterior = model.population(), draws_of(idata)
+    random, count = population.random, posterior.sizes["chain"] * posterior.sizes["draw"]
 
     def draws(name: str) -> Array:
         return flat(posterior, variable_name(name, model.params))
@@ -148,11 +148,11 @@ def population_of(idata: "DataTree", model: Model) -> Population:
     chol = np.zeros((count, len(model.params), len(random)))
     if len(random):
         corr = np.tile(np.eye(len(random)), (count, 1, 1))
-        if len(structure.pairs[0]):
-            corr[:, *np.searchsorted(random, structure.pairs)] = draws("corr")
+        if len(population.pairs[0]):
+            corr[:, *np.searchsorted(random, population.pairs)] = draws("corr")
         chol[:, random] = draws("omega")[..., None] * np.linalg.cholesky(corr)
 
-    effects, designs = structure.effects, {}
+    effects, designs = population.effects, {}
     beta = csr_array(draws("beta")[:, : len(effects)] if len(effects) else np.zeros((count, 0)))
     if "effects" in idata.children:
         visited = idata["effects"].to_dataset()
@@ -165,7 +165,7 @@ def population_of(idata: "DataTree", model: Model) -> Population:
         )
         for name, design in model.candidate_designs.items():
             designs[name] = design.take(design.terms.get_indexer(pd.unique(terms[params == name])))
-    return Population(model, typical, beta, effects, chol, designs)
+    return Estimates(model, typical, beta, effects, chol, designs)
 
 
 def visited_effects(idata: "DataTree") -> csr_array:
@@ -178,15 +178,15 @@ def visited_effects(idata: "DataTree") -> csr_array:
 
 
 def subject_draws(
-    idata: "DataTree", population: Population, sets: Array | None = None, size: int = 250
-) -> Iterator[tuple[Population, Array, Array]]:
+    idata: "DataTree", estimates: Estimates, sets: Array | None = None, size: int = 250
+) -> Iterator[tuple[Estimates, Array, Array]]:
     """Batches of draws, with the subjects' expected and own values (set, subject, param)."""
-    model = population.model
-    random = model.structure().random
+    model = estimates.model
+    random = model.population().random
     own = flat(draws_of(idata), variable_name("phi", model.params)) if len(random) else None
-    sets = np.arange(len(population)) if sets is None else sets
+    sets = np.arange(len(estimates)) if sets is None else sets
     for at in range(0, len(sets), size):
-        batch = population.take(sets[at : at + size])
+        batch = estimates.take(sets[at : at + size])
         mean = batch.mean()
         phi = mean.copy()
         if own is not None:

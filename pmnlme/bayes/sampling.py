@@ -11,7 +11,8 @@ from pmnlme.bayes.build import Builder
 from pmnlme.bayes.interrupts import sample_until_interrupted
 from pmnlme.bayes.options import Options
 from pmnlme.bayes.step import SpikeSlabStep
-from pmnlme.data.cells import Array, listing
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 
 def run(builder: Builder, rng: np.random.Generator, options: Options) -> xr.DataTree:
@@ -53,7 +54,7 @@ def run(builder: Builder, rng: np.random.Generator, options: Options) -> xr.Data
 
 def sparse_names(builder: Builder, param: int) -> list[str]:
     """The variables that hold a parameter's non-zero effects: their columns, and their values."""
-    name = builder.name(f"beta_{builder.structure.names[param]}")
+    name = builder.name(f"beta_{builder.population.names[param]}")
     return [f"{name} which", f"{name} value"]
 
 
@@ -64,7 +65,7 @@ def _stored(builder: Builder, asked: list[str]) -> list[str]:
     if wrong := set(asked) - {*known, *[builder.name("beta")] * bool(builder.plans)}:
         raise ValueError(f"var_names has {listing(wrong)}; the model has {listing(known, 40)}.")
     for j, plan in builder.plans.items():
-        pool, name = plan.regressors.pool, builder.name(f"beta_{builder.structure.names[j]}")
+        pool, name = plan.regressors.pool, builder.name(f"beta_{builder.population.names[j]}")
         dense |= {name, plan.names["included"], plan.names["slab"]}
         at, room = pt.nonzero(model[name])[0], min(pool.matrix.shape)
         which, value = sparse_names(builder, j)
@@ -101,7 +102,7 @@ def _steps(
         each.name: np.full(point[each.name].shape, 1.0 if each.ndim == 2 else 0.01)
         for each in variables
     }
-    change = np.linalg.solve(builder.to_user, builder.structure.to_user)
+    change = np.linalg.solve(builder.to_user, builder.population.to_user)
     errors = np.diag(change @ builder.covariance @ change.T)
     for place, error in zip(builder.coefficients, errors, strict=True):
         if place.variable in variance:
@@ -124,14 +125,14 @@ def _steps(
 
 def _start(builder: Builder, rng: np.random.Generator, scatter: float) -> dict[str, Array]:
     """The quick fit, moved by `scatter` standard errors, with a random candidate or two in."""
-    structure, priors = builder.structure, builder.model.checked_priors.given
+    population, priors = builder.population, builder.model.checked_priors.given
     coef = rng.multivariate_normal(
         builder.coef, scatter**2 * builder.covariance, check_valid="ignore"
     )
-    user, fitted = structure.to_user @ coef, builder.anchor.effects()
-    for at, label in enumerate(structure.coef_labels[: structure.n_typical]):
+    user, fitted = population.to_user @ coef, builder.anchor.effects()
+    for at, label in enumerate(population.coef_labels[: population.n_typical]):
         if label in priors:  # it is sampled at zero candidates, not at their means
-            user[at] += fitted[label] - structure.to_user[at] @ builder.coef
+            user[at] += fitted[label] - population.to_user[at] @ builder.coef
     values = np.linalg.solve(builder.to_user, user)
     start: dict[str, Any] = {}
 
@@ -141,15 +142,15 @@ def _start(builder: Builder, rng: np.random.Generator, scatter: float) -> dict[s
         return np.clip(value, low + margin, high - margin)
 
     for place, label, value in zip(
-        builder.coefficients, structure.coef_labels, values, strict=True
+        builder.coefficients, population.coef_labels, values, strict=True
     ):
         value = within(label, place.natural.natural(value) if place.natural else value)
         start[place.variable] = (
             np.append(start.get(place.variable, []), value) if place.index else value
         )
-    names = [structure.names[j] for j in structure.random]
-    omega = np.sqrt(builder.base.between_variance[structure.random])
-    omega *= np.exp(scatter * rng.standard_normal(len(names)) / np.sqrt(2 * len(structure.design)))
+    names = [population.names[j] for j in population.random]
+    omega = np.sqrt(builder.base.between_variance[population.random])
+    omega *= np.exp(scatter * rng.standard_normal(len(names)) / np.sqrt(2 * len(population.design)))
     start[builder.name("omega")] = omega
     start |= {
         builder.name(f"omega_{name}"): within(f"omega[{name}]", sd)
@@ -164,7 +165,7 @@ def _start(builder: Builder, rng: np.random.Generator, scatter: float) -> dict[s
             0.01 * np.sqrt(plan.regressors.slab) * rng.standard_normal(len(pool.matrix))
         )
         for term in (term for param, term in builder.anchor.support if param == plan.param):
-            own, name = pool.design.columns([term]), structure.names[plan.param]
+            own, name = pool.design.columns([term]), population.names[plan.param]
             effects = [fitted[f"beta[{name}, {label}]"] for label in pool.design.labels[own]]
             start[plan.names["included"]][term] = 1
             start[plan.names["slab"]][own] = effects * pool.spread[own]

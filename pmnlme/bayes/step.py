@@ -13,9 +13,9 @@ from pymc.step_methods.compound import BlockedStep, Competence
 
 from pmnlme.bayes.collapsed import Collapsed, Regressors
 from pmnlme.bayes.subjects import Conditioned, ConditionedTransform
-from pmnlme.data.cells import Array
-from pmnlme.likelihood.surrogate import Surrogate
-from pmnlme.model.params import Param
+from pmnlme.curves.params import Param
+from pmnlme.population.approximation import GaussianApproximation
+from pmnlme.runtime.arrays import Array
 
 type Point = dict[str, Array]
 
@@ -42,7 +42,7 @@ class Plan:
     names: Mapping[str, str]  # included, slab, candidates, expected, chol and phi
     regressors: Regressors
     coefficients: Sequence[Coefficient]
-    surrogate: Surrogate
+    approximation: GaussianApproximation
     random: Array
     conditioned: Conditioned
 
@@ -151,7 +151,7 @@ class _Update:
         """A new point, and the log of the ratio that turns the model's ratio into Hastings'."""
         plan, j, random = self.plan, self.plan.param, self.plan.random
         names, given = plan.names, self._regressors
-        omega = np.zeros(plan.surrogate.omega.shape)
+        omega = np.zeros(plan.approximation.omega.shape)
         omega[np.ix_(random, random)] = chol @ chol.T
         phi = None
         if self._latent is not None:
@@ -160,13 +160,13 @@ class _Update:
             )
         # The imitation is anchored where nothing that this move changes can reach it.
         anchor = mean.copy()
-        anchor[:, j] = plan.surrogate.mean[:, j]
+        anchor[:, j] = plan.approximation.mean[:, j]
         if phi is not None and j in random and rng.random() < _HELD_SHARE:
-            near = Surrogate.from_moments(
+            near = GaussianApproximation.from_moments(
                 anchor, omega, random, phi, np.zeros((len(phi), *chol.shape))
             )
         else:
-            near = plan.surrogate.moved(anchor, omega)
+            near = plan.approximation.moved(anchor, omega)
         weight = np.nan_to_num(near.weight[:, j, j]).clip(min=1e-3 * near.informed[j] + 1e-300)
 
         support = np.flatnonzero(point[names["included"]]).tolist()

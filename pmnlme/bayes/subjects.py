@@ -14,8 +14,8 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.logprob.transforms import Transform
 
-from pmnlme.data.cells import Array
-from pmnlme.likelihood.surrogate import Surrogate
+from pmnlme.population.approximation import GaussianApproximation
+from pmnlme.runtime.arrays import Array
 
 
 def _walk(
@@ -39,7 +39,9 @@ class Conditioned:
     pattern: Array
 
     @classmethod
-    def from_fit(cls, near: Surrogate, variance: Array, random: Array, pattern: Array) -> Self:
+    def from_fit(
+        cls, near: GaussianApproximation, variance: Array, random: Array, pattern: Array
+    ) -> Self:
         """From the surrogate of a fit, given a variance for each parameter."""
         there = near.moved(near.mean, np.diag(variance * np.diag(pattern)))
         variance = variance[random]

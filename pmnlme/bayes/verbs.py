@@ -6,7 +6,7 @@ import numpy as np
 
 from pmnlme.model.candidates import Candidates
 from pmnlme.model.model import Model
-from pmnlme.model.running import Seed, running
+from pmnlme.runtime.running import Seed, running
 
 if TYPE_CHECKING:
     import pymc

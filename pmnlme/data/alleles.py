@@ -6,7 +6,8 @@ from functools import lru_cache
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import listing, to_numbers
+from pmnlme.data.columns import to_numbers
+from pmnlme.runtime.messages import listing
 
 # The key in a table's attrs. Its value is one string, of "marker counted other" for each marker,
 # because pandas deep-copies attrs at every step and writes them to Parquet as JSON.

@@ -7,7 +7,9 @@ from datetime import date
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, listing, tidy, to_labels, to_numbers
+from pmnlme.data.columns import tidy, to_labels, to_numbers
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 ORDERS = {"DATE": "mdy", "DAT1": "dmy", "DAT2": "ymd", "DAT3": "ydm"}
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905

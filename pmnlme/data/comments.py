@@ -5,8 +5,10 @@ from collections.abc import Collection
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, listing, tidy, to_labels
+from pmnlme.data.columns import tidy, to_labels
 from pmnlme.data.labels import NUMERAL, recode
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 _FLAG = r"[Cc]+\d*$|[Cc]\s"
 

@@ -8,9 +8,10 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import MISSING, Array, column_of, tidy, to_labels, unknown_column
+from pmnlme.data.columns import MISSING, column_of, tidy, to_labels, unknown_column
 from pmnlme.data.labels import fold, recode
 from pmnlme.data.terms import OPERATORS, Formula
+from pmnlme.runtime.arrays import Array
 
 _FORTRAN = {"EQ": "==", "NE": "!=", "GT": ">", "GE": ">=", "LT": "<", "LE": "<="}
 _FORTRAN |= {"EQN": "==", "NEN": "!=", "AND": "and", "OR": "or", "NOT": "not"}

@@ -9,10 +9,12 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.data.alleles import ALLELES, alleles_of
-from pmnlme.data.cells import Array, column_of, is_text, listing, tidy, to_labels, unknown_column
+from pmnlme.data.columns import column_of, is_text, tidy, to_labels, unknown_column
 from pmnlme.data.genotypes import Genotypes
 from pmnlme.data.labels import fold, recode
 from pmnlme.data.missing import without_marks
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 type Tables = pd.DataFrame | Genotypes | Sequence[pd.DataFrame | Genotypes] | None
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, column_of, to_numbers
+from pmnlme.data.columns import column_of, to_numbers
 from pmnlme.data.doses import AMOUNT
 from pmnlme.data.rows import Rows
 from pmnlme.data.table import Data
+from pmnlme.runtime.arrays import Array
 
 
 def with_columns(data: Data, names: Sequence[str]) -> Rows:

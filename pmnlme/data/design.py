@@ -9,9 +9,10 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, listing, ranges
 from pmnlme.data.covariates import Covariates
 from pmnlme.data.terms import Term
+from pmnlme.runtime.arrays import Array, ranges
+from pmnlme.runtime.messages import listing
 
 
 @dataclass(frozen=True, eq=False)

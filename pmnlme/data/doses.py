@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from pmnlme.data.cells import Array, ranges
 from pmnlme.data.limits import check_size
+from pmnlme.runtime.arrays import Array, ranges
 
 # Columns of `Schedule.doses`. INTERVAL is positive for a dose at steady state. BY_RATE is 1
 # where the record gave a rate, so that bioavailability stretches the infusion. A constant infusion

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from pmnlme.data.cells import listing
+from pmnlme.runtime.messages import listing
 
 _COMMENT = re.compile(r"""\s*["']?\s*[#@]""")
 

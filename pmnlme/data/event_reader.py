@@ -9,13 +9,15 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, is_text, listing, tidy, to_labels, unknown_column
 from pmnlme.data.clock import ORDERS, elapsed, is_clock, to_hours
+from pmnlme.data.columns import is_text, tidy, to_labels, unknown_column
 from pmnlme.data.comments import commented
 from pmnlme.data.conditions import Condition
 from pmnlme.data.events import EVENT_COLUMNS, event_names
 from pmnlme.data.labels import NUMERAL, fold, one_spelling, recode
 from pmnlme.data.missing import with_numbers, without_codes
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 _RESERVED = (*EVENT_COLUMNS, *ORDERS, "DVID")
 

@@ -7,8 +7,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, listing, tidy, to_labels, to_numbers, unknown_column
+from pmnlme.data.columns import tidy, to_labels, to_numbers, unknown_column
 from pmnlme.data.doses import Schedule, expand_records
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 _NUMERIC = ("TIME", "AMT", "EVID", "MDV", "CMT", "RATE", "DUR", "ADDL", "II", "SS")
 EVENT_COLUMNS = ("ID", "DV", "CENS", "LIMIT", "C", *_NUMERIC)

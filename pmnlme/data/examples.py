@@ -4,7 +4,7 @@ from importlib.resources import files
 
 import pandas as pd
 
-from pmnlme.data.cells import listing
+from pmnlme.runtime.messages import listing
 
 _CREDITS = {
     "theophylline": "Upton, via Boeckmann, Sheiner and Beal (1994); Theoph in R's datasets package",

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.data.alleles import ALLELES, read_alleles, write_alleles
-from pmnlme.data.cells import chunks, listing
 from pmnlme.data.limits import check_candidates
+from pmnlme.runtime.arrays import chunks
+from pmnlme.runtime.messages import listing
 
 _MISSING = -127  # how bed-reader marks a missing call in int8
 

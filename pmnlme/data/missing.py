@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import MISSING, Array, is_text
+from pmnlme.data.columns import MISSING, is_text
 from pmnlme.data.labels import NUMERAL
+from pmnlme.runtime.arrays import Array
 
 _MARK = re.compile("(?i)[-*?._/|\N{EN DASH}\N{EM DASH}]+|#?n/a|nan|<na>|null")
 _NUMBER = re.compile(rf"(?!0\d){NUMERAL}")  # a leading zero makes it a code

@@ -7,8 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from pmnlme.data.cells import Array, ranges
 from pmnlme.data.doses import Schedule
+from pmnlme.runtime.arrays import Array, ranges
 
 ROW_FIELDS = ("subject", "time", "response", "censored", "limit", "period", "last")
 

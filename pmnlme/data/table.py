@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, column_of, listing, sort_labels, to_labels, to_numbers
+from pmnlme.data.columns import column_of, sort_labels, to_labels, to_numbers
 from pmnlme.data.covariates import (
     Covariates,
     Tables,
@@ -26,6 +26,8 @@ from pmnlme.data.events import Events, check_flags
 from pmnlme.data.limits import check_size
 from pmnlme.data.missing import LeftOut, with_numbers, without_codes
 from pmnlme.data.rows import Rows
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 _ROLES = {"subject": "ID", "time": "TIME", "response": "DV", "censored": "CENS", "limit": "LIMIT"}
 

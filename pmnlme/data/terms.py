@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, is_factor, is_text, listing, sort_labels, to_labels, to_numbers
+from pmnlme.data.columns import is_factor, is_text, sort_labels, to_labels, to_numbers
 from pmnlme.data.covariates import Covariates
 from pmnlme.data.labels import TRUTH, recode
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 _FUNCTIONS: Mapping[str, Callable[[Array], Array]] = {
     "log": np.log,

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from pmnlme.data.cells import Array
+from pmnlme.likelihood.marginal import MarginalLikelihood, Point
 from pmnlme.likelihood.maximum import FINE, Maximum, Rival, with_all_modes
 from pmnlme.likelihood.newton import climb
 from pmnlme.likelihood.restarts import local_restarts, mirror_restart
-from pmnlme.likelihood.surface import Point, Surface
-from pmnlme.likelihood.surrogate import Surrogate
-from pmnlme.model.compiled import Density
+from pmnlme.model.evaluator import Density
 from pmnlme.model.model import Model
-from pmnlme.model.running import Progress
-from pmnlme.model.scales import Scales
-from pmnlme.model.structure import Structure, canonical
+from pmnlme.model.scales import measure_scales, with_ridges
+from pmnlme.population.approximation import GaussianApproximation
+from pmnlme.population.population_model import PopulationModel, canonical
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.running import Progress
 from pmnlme.saem.exploration import Starts, explore
 from pmnlme.saem.loop import State, Trace, run_saem
 
@@ -25,7 +25,7 @@ _APART = 12.0  # the squared distance, in standard errors, at which two maxima a
 
 def maximize(
     model: Model,
-    structure: Structure,
+    population: PopulationModel,
     rng: np.random.Generator,
     progress: Progress,
     tolerance: float = FINE,
@@ -33,7 +33,7 @@ def maximize(
     """The maximum from the model's starts, with the SAEM iterates that led to it."""
     try:
         starts = explore(model, rng)
-        rough, trace = approach(model, structure, model.density(), starts, rng, progress)
+        rough, trace = approach(model, population, model.density(), starts, rng, progress)
         return rough.polish(tolerance), trace
     except np.linalg.LinAlgError as error:
         raise ValueError(
@@ -44,36 +44,38 @@ def maximize(
 
 def approach(
     model: Model,
-    structure: Structure,
+    population: PopulationModel,
     density: Density,
     starts: Starts,
     rng: np.random.Generator,
     progress: Progress,
 ) -> tuple[Maximum, Trace]:
     """Run SAEM from every start, climb on coarse nodes, and keep the best maximum."""
-    random, count = structure.random, len(structure.design)
+    random, count = population.random, len(population.design)
     points, n_curve = starts.points, len(model.template.params)
-    scales = Scales.measure(model.params, density, points[-1])
+    scales = measure_scales(model.params, density, points[-1])
     if any(param.transform == "identity" for param in model.template.params.values()):
-        scales = scales.with_ridges(starts.pooled.curve, points[-1, :n_curve])
-    coef = np.array([structure.project(mean) for mean in starts.means(count)])
-    moves, width = structure.effect_directions(scales)
+        scales = with_ridges(scales, starts.pooled.curve, points[-1, :n_curve])
+    coef = np.array([population.project(mean) for mean in starts.means(count)])
+    moves, width = population.effect_directions(scales)
     omega = np.tile(moves * width**2 @ moves.T, (len(points), 1, 1))
     variance = np.repeat(omega[:, None] / 16, count, axis=1)
-    start = State(coef, omega, structure.mean(coef)[..., random], variance)
-    state, trace = run_saem(density, structure, scales, start, n_curve, rng, progress)
+    start = State(coef, omega, population.mean(coef)[..., random], variance)
+    state, trace = run_saem(density, population, scales, start, n_curve, rng, progress)
 
     progress.show("Finishing on quadrature nodes")
-    shifts = rng.random(structure.offset.shape)
-    contest = _Contest(Surface(structure, density, scales, shifts, model.checked_priors), starts)
+    shifts = rng.random(population.offset.shape)
+    contest = _Contest(
+        MarginalLikelihood(population, density, scales, shifts, model.checked_priors), starts
+    )
     for run in range(len(points)):
-        omega = np.zeros(structure.pattern.shape)
+        omega = np.zeros(population.pattern.shape)
         omega[np.ix_(random, random)] = state.omega[run]
         # A short chain understates the spread, and may not have moved at all.
         variance = 1.3 * state.variance[run] + 0.2 * state.variance[run].mean(axis=0)
-        mean = structure.mean(state.coef[run])
-        near = Surrogate.from_moments(mean, omega, random, state.first[run], variance)
-        contest.enter(structure.pack(state.coef[run], omega), near)
+        mean = population.mean(state.coef[run])
+        near = GaussianApproximation.from_moments(mean, omega, random, state.first[run], variance)
+        contest.enter(population.pack(state.coef[run], omega), near)
     run = contest.maxima.index(contest.highest)
     if not np.isfinite(contest.highest.point.objective):
         raise ValueError(
@@ -91,19 +93,23 @@ def _height(maximum: Maximum) -> float:
 class _Contest:
     """Local maxima of one likelihood, on coarse nodes."""
 
-    def __init__(self, surface: Surface, starts: Starts) -> None:
-        self._surface, self._starts, self._mirror = surface, starts, starts.mirror(surface.scales)
-        self._levels = np.zeros(len(surface.shifts), dtype=int)
+    def __init__(self, marginal: MarginalLikelihood, starts: Starts) -> None:
+        self._marginal, self._starts, self._mirror = (
+            marginal,
+            starts,
+            starts.mirror(marginal.scales),
+        )
+        self._levels = np.zeros(len(marginal.shifts), dtype=int)
         self.maxima: list[Maximum] = []
 
     @property
     def highest(self) -> Maximum:
         return max(self.maxima, key=_height)
 
-    def enter(self, theta: Array, near: Surrogate, bar: float = -np.inf) -> Maximum:
+    def enter(self, theta: Array, near: GaussianApproximation, bar: float = -np.inf) -> Maximum:
         """Climb from `theta`, unless that has no prospect of reaching `bar`."""
-        steps = self.highest.point.steps if self.maxima else self._surface.scales.steps()
-        self.maxima.append(self._climb(self._surface.at(theta, near, self._levels, steps), bar))
+        steps = self.highest.point.steps if self.maxima else self._marginal.scales.steps()
+        self.maxima.append(self._climb(self._marginal.at(theta, near, self._levels, steps), bar))
         return self.maxima[-1]
 
     def restart(self) -> None:
@@ -115,9 +121,9 @@ class _Contest:
             bar = _height(best) - _NEAR - slack
             found = [
                 self.enter(*each, bar)
-                for each in local_restarts(self._surface, best.point, n_curve)
+                for each in local_restarts(self._marginal, best.point, n_curve)
             ]
-            if self._mirror and (image := mirror_restart(self._surface, best.point, self._mirror)):
+            if self._mirror and (image := mirror_restart(self._marginal, best.point, self._mirror)):
                 mirrored = self.enter(*image, -np.inf if self._swapped(best) else bar)
             for each in [*found, mirrored]:
                 lead = _height(each) - _height(best) if each else -np.inf
@@ -159,23 +165,23 @@ class _Contest:
         If one rate varies between subjects and the other may not, swapping them also changes which
         process varies. That is a case for another random effect, not for another order.
         """
-        structure, params = ordered.structure, list(ordered.structure.params.values())
+        population, params = ordered.population, list(ordered.population.params.values())
         assert self._mirror is not None
         change = (
-            np.abs(self._mirror(ordered.typical) - ordered.typical) / self._surface.scales.width
+            np.abs(self._mirror(ordered.typical) - ordered.typical) / self._marginal.scales.width
         )
         lacking = [
             [j]
             for j in np.flatnonzero(change > 0.1).tolist()
-            if params[j].estimate and j not in structure.random
+            if params[j].estimate and j not in population.random
         ]
         if (
             not lacking
-            or not len(structure.random)
+            or not len(population.random)
             or _height(ordered) > _height(swapped) - _CLEARLY
         ):
             return _height(ordered)
-        wider = ordered.refit(structure.with_blocks(canonical([*structure.blocks, *lacking])))
+        wider = ordered.refit(population.with_blocks(canonical([*population.blocks, *lacking])))
         return _height(ordered) + max(0, wider.loglik - ordered.loglik)
 
     def _swapped(self, maximum: Maximum) -> bool:
@@ -183,20 +189,20 @@ class _Contest:
         if self._mirror is None:
             return False
         points = np.array([maximum.typical, self._starts.preferred])
-        own, preferred = np.nan_to_num(self._mirror(points) - points) / self._surface.scales.width
+        own, preferred = np.nan_to_num(self._mirror(points) - points) / self._marginal.scales.width
         return bool(own @ preferred < 0)
 
     def _climb(self, point: Point, bar: float = -np.inf) -> Maximum:
-        top = climb(self._surface, point, self._levels, 0.5, noise=0.3, most=25, bar=bar)
+        top = climb(self._marginal, point, self._levels, 0.5, noise=0.3, most=25, bar=bar)
         found = top.point.integrals, np.nan, top.remaining, top.steps
-        return Maximum(self._surface, top.point, top.theta, self._levels, *found)
+        return Maximum(self._marginal, top.point, top.theta, self._levels, *found)
 
     def _add_modes(self, maximum: Maximum) -> Maximum:
         """Replace a maximum with the one that counts every mode of its subjects."""
         at = self.maxima.index(maximum)
         for _ in range(3):
             before = self.maxima[at]
-            point = with_all_modes(self._surface, before.point, self._levels, self._mirror)
+            point = with_all_modes(self._marginal, before.point, self._levels, self._mirror)
             if point is not before.point:
                 self.maxima[at] = self._climb(point)
             if _height(self.maxima[at]) < _height(before) + 1:
@@ -206,9 +212,9 @@ class _Contest:
 
 def _apart(one: Maximum, other: Maximum) -> bool:
     """Whether two maxima differ by more than a coarse climb leaves undone."""
-    structure = other.structure
-    (coef, chol), own = structure.unpack(one.point.theta), other.point.integrals.chol
+    population = other.population
+    (coef, chol), own = population.unpack(one.point.theta), other.point.integrals.chol
     # The sign of a column of the Cholesky factor means nothing.
-    chol *= np.sign(np.diag(chol[structure.random] * own[structure.random]))
-    move = np.append(coef, chol[structure.entries]) - other.point.theta
+    chol *= np.sign(np.diag(chol[population.random] * own[population.random]))
+    move = np.append(coef, chol[population.entries]) - other.point.theta
     return bool(abs(move @ other.point.hessian @ move) > _APART)

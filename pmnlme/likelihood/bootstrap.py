@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array
 from pmnlme.likelihood.approach import approach
 from pmnlme.likelihood.maximum import ROUGH
 from pmnlme.likelihood.result import Fit
-from pmnlme.model.checkpoint import Checkpoint, digest
-from pmnlme.model.compiled import Density
-from pmnlme.model.display import Display, Shown
-from pmnlme.model.jobs import describe
+from pmnlme.model.evaluator import Density
+from pmnlme.model.fingerprint import digest
 from pmnlme.model.model import Model
-from pmnlme.model.running import Progress, Seed, running
-from pmnlme.model.structure import Structure
+from pmnlme.population.population_model import PopulationModel
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.checkpoint import Checkpoint
+from pmnlme.runtime.display import Display, Shown
+from pmnlme.runtime.jobs import describe
+from pmnlme.runtime.running import Progress, Seed, running
 from pmnlme.saem.exploration import Starts
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class Bootstrap(Shown):
         """The tables above, labelled."""
         import xarray as xr
 
-        from pmnlme.likelihood.tree import frame_to_dataset, plain
+        from pmnlme.likelihood.labelled import frame_to_dataset, plain
 
         reasons = np.array(
             [self.failures.get(at, "") for at in self.replicates.index], dtype=object
@@ -140,18 +141,18 @@ def bootstrap(
 def _replicate(
     model: Model, order: Array, theta: Array, kind: str, rng: np.random.Generator
 ) -> list[float]:
-    structure, rows, count = model.structure(), model.rows, model.data.n_subjects
-    coef, chol = structure.reordered(order).unpack(theta)
-    mean = structure.mean(coef)
+    population, rows, count = model.population(), model.rows, model.data.n_subjects
+    coef, chol = population.reordered(order).unpack(theta)
+    mean = population.mean(coef)
     if kind == "subjects":
         picked = rng.integers(count, size=count)
         offset, effects = model.effects(model.designs, count)
         effects = [replace(each, values=each.values[picked]) for each in effects]
-        structure, rows = (
-            Structure(model.params, offset[picked], effects, model.blocks),
+        population, rows = (
+            PopulationModel(model.params, offset[picked], effects, model.blocks),
             rows.take(picked),
         )
-        if not structure.full_rank:
+        if not population.full_rank:
             raise ValueError("A covariate is constant or collinear in this resample.")
     else:
         phi = mean + rng.standard_normal((count, chol.shape[1])) @ chol.T
@@ -163,7 +164,7 @@ def _replicate(
     density = Density(model.graphs.density, rows, compiled=True)
     # Replicates whose rates had changed places would say nothing of this fit's uncertainty.
     starts = Starts(model, mean.mean(axis=0)[None], mean.mean(axis=0), keep_order=True)
-    maximum = approach(model, structure, density, starts, rng, Progress())[0].polish(ROUGH / 2)
+    maximum = approach(model, population, density, starts, rng, Progress())[0].polish(ROUGH / 2)
     if not maximum.converged:
         raise ArithmeticError("The refit did not converge.")
-    return maximum.values[structure.estimated].tolist()
+    return maximum.values[population.estimated].tolist()

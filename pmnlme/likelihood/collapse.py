@@ -3,9 +3,9 @@
 import numpy as np
 from scipy.special import chdtrc
 
-from pmnlme.data.cells import Array
 from pmnlme.likelihood.maximum import Maximum
-from pmnlme.model.structure import canonical
+from pmnlme.population.population_model import canonical
+from pmnlme.runtime.arrays import Array
 
 _NOTHING = 1.0  # a loss of log-likelihood that AIC would accept for one quantity less
 
@@ -26,26 +26,26 @@ def vanishing_effects(
     it to zero costs between ``z**2 / 8``, if the likelihood is quadratic in the variance, and
     about ``z**2 / 2``.
     """
-    structure, loglik, found = maximum.structure, maximum.loglik, (list[int](), list[int]())
-    pivots = len(structure.owner) + np.flatnonzero(
-        structure.entries[0] == structure.random[structure.entries[1]]
+    population, loglik, found = maximum.population, maximum.loglik, (list[int](), list[int]())
+    pivots = len(population.owner) + np.flatnonzero(
+        population.entries[0] == population.random[population.entries[1]]
     )
     squares = np.nan_to_num((maximum.theta[pivots] / se[pivots]) ** 2, nan=0, posinf=0)
     # Each is tested without those that have collapsed, as two effects can stand in for each other.
     # Far from the origin a slope can mimic an intercept, so on a ridge the later one goes first.
-    ridge = maximum.surface.scales.has_ridge
-    for at in np.argsort(-structure.random if ridge else squares).tolist():
-        param, square, flat = int(structure.random[at]), squares[at], unidentified[at]
-        if (square / 8 > _NOTHING and not flat) or structure.held_omega[param]:
+    ridge = maximum.marginal.scales.has_ridge
+    for at in np.argsort(-population.random if ridge else squares).tolist():
+        param, square, flat = int(population.random[at]), squares[at], unidentified[at]
+        if (square / 8 > _NOTHING and not flat) or population.held_omega[param]:
             continue
-        kept = canonical([j for j in block if j not in found[0]] for block in structure.blocks)
+        kept = canonical([j for j in block if j not in found[0]] for block in population.blocks)
         covariances = next(len(block) for block in kept if param in block) - 1
         if not (covariances or flat or found[0]) and square / 2 < _NOTHING / 4:
             found[0].append(param)
             continue
         blocks = canonical([j for j in block if j != param] for block in kept)
         # Chance covariances alone raise the likelihood, so in a block the loss is put to a test.
-        without = maximum.refit(structure.with_blocks(blocks), loglik - _NOTHING - 2 * covariances)
+        without = maximum.refit(population.with_blocks(blocks), loglik - _NOTHING - 2 * covariances)
         loss = max(0.0, loglik - without.loglik)
         if boundary_p_value(2 * loss, covariances) > 0.01 if covariances else loss < _NOTHING:
             found[0].append(param)

@@ -8,8 +8,8 @@ parameters with a random effect. k_F counts the rest.
 import numpy as np
 from scipy.special import gammaln
 
-from pmnlme.data.cells import Array
-from pmnlme.model.structure import Structure
+from pmnlme.population.population_model import PopulationModel
+from pmnlme.runtime.arrays import Array
 
 CRITERIA = ("aic", "bic", "bic_ntot", "bic_hybrid")
 
@@ -25,10 +25,10 @@ def charges(by_subjects: Array, n_subjects: int, n_obs: int) -> dict[str, Array]
     }
 
 
-def informed_by_subjects(structure: Structure) -> Array:
+def informed_by_subjects(population: PopulationModel) -> Array:
     """For each estimated quantity, whether it counts in k_R."""
-    omega = np.ones(structure.estimated.sum() - len(structure.owner), dtype=bool)
-    return np.concatenate([np.isin(structure.owner, structure.random), omega])
+    omega = np.ones(population.estimated.sum() - len(population.owner), dtype=bool)
+    return np.concatenate([np.isin(population.owner, population.random), omega])
 
 
 def criteria(loglik: float, by_subjects: Array, n_subjects: int, n_obs: int) -> dict[str, float]:

@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import listing
 from pmnlme.likelihood.approach import maximize
 from pmnlme.likelihood.criteria import charges, criteria, informed_by_subjects
 from pmnlme.likelihood.individuals import Individuals
@@ -11,7 +10,8 @@ from pmnlme.likelihood.maximum import Maximum, Rival
 from pmnlme.likelihood.result import Convergence, Fit
 from pmnlme.likelihood.uncertainty import Uncertainty, assess
 from pmnlme.model.model import Model
-from pmnlme.model.running import Seed, running
+from pmnlme.runtime.messages import listing
+from pmnlme.runtime.running import Seed, running
 from pmnlme.saem.loop import Trace
 
 
@@ -32,35 +32,35 @@ def fit(model: Model, *, random_seed: Seed = None, progressbar: bool = True) -> 
     """
     with running(progressbar) as progress:
         maximum, trace = maximize(
-            model, model.structure(), np.random.default_rng(random_seed), progress
+            model, model.population(), np.random.default_rng(random_seed), progress
         )
         return complete(model, maximum, trace)
 
 
 def complete(model: Model, maximum: Maximum, trace: Trace) -> Fit:
     """Add standard errors, criteria and the subjects' own estimates to a maximum."""
-    structure, point, sizes = (
-        maximum.structure,
+    population, point, sizes = (
+        maximum.population,
         maximum.point,
         (model.data.n_subjects, model.data.n_obs),
     )
-    found, by_subjects = assess(model, maximum), informed_by_subjects(structure)
+    found, by_subjects = assess(model, maximum), informed_by_subjects(population)
     charged = {"informed_by": np.where(by_subjects, "subjects", "observations")}
-    conditional = Individuals.at(maximum.integrals, point.surrogate.weight)
+    conditional = Individuals.at(maximum.integrals, point.approximation.weight)
     rivals = tuple(_describe_rival(each, found.table) for each in maximum.rivals or ())
     spread = (
         (conditional.mode - conditional.expected).std(axis=0, ddof=1)
-        if len(structure.random)
+        if len(population.random)
         else np.zeros(len(model.params))
     )
-    kept = (spread / np.linalg.norm(maximum.integrals.chol, axis=1))[structure.random]
+    kept = (spread / np.linalg.norm(maximum.integrals.chol, axis=1))[population.random]
     return Fit(
         origin=model,
         loglik=maximum.loglik,
         loglik_se=maximum.error,
         criteria=criteria(maximum.loglik, by_subjects, *sizes),
         charges=pd.DataFrame(
-            charged | charges(by_subjects, *sizes), index=found.table.index[structure.estimated]
+            charged | charges(by_subjects, *sizes), index=found.table.index[population.estimated]
         ),
         convergence=Convergence(
             maximum.converged,
@@ -79,7 +79,7 @@ def complete(model: Model, maximum: Maximum, trace: Trace) -> Fit:
             1 - kept, pd.Index(model.random_effects, name="param", dtype="str"), name="shrinkage"
         ),
         iterates=_iterates(maximum, trace),
-        order=structure.order,
+        order=population.order,
         theta=maximum.theta,
         covariance=found.covariance,
         conditional=conditional,
@@ -149,13 +149,13 @@ def _with_held(model: Model, table: pd.DataFrame) -> pd.DataFrame:
 
 def _iterates(maximum: Maximum, trace: Trace) -> pd.DataFrame:
     """The SAEM iterates on the scales of `summary`."""
-    structure = maximum.structure
-    omega = np.zeros((len(trace.coef), *structure.pattern.shape))
-    omega[:, structure.random[:, None], structure.random] = trace.omega
-    theta = structure.pack(trace.coef, omega)
-    values = structure.natural_values(structure.working_values(theta))
+    population = maximum.population
+    omega = np.zeros((len(trace.coef), *population.pattern.shape))
+    omega[:, population.random[:, None], population.random] = trace.omega
+    theta = population.pack(trace.coef, omega)
+    values = population.natural_values(population.working_values(theta))
     return pd.DataFrame(
-        values[:, structure.estimated],
+        values[:, population.estimated],
         pd.RangeIndex(1, len(values) + 1, name="iteration"),
-        pd.Index(structure.estimated_labels, name="quantity"),
+        pd.Index(population.estimated_labels, name="quantity"),
     )

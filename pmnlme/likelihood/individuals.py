@@ -5,9 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from pmnlme.data.cells import Array
 from pmnlme.likelihood.modes import ascend
 from pmnlme.likelihood.quadrature import Integrals
+from pmnlme.runtime.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Individuals:
 
     @classmethod
     def at(cls, found: Integrals, weight: Array) -> Self:
-        """From evaluated integrals; `weight` is as in `Surrogate`."""
+        """From evaluated integrals; `weight` is as in `GaussianApproximation`."""
         (z, factor), chol, (mean, sd) = found.conditional, found.chol, found.moments
         centre = mode = found.mean + z @ chol.T
         if found.dimension:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmnlme.data.cells import Array
-from pmnlme.model.priors import Priors
-from pmnlme.model.stencil import differences
-from pmnlme.model.structure import Structure
+from pmnlme.model.differences import differences
+from pmnlme.population.population_model import PopulationModel
+from pmnlme.population.priors import Priors
+from pmnlme.runtime.arrays import Array
 
 _OUTSIDE = 1e7  # the charge for straying one width beyond a prior's support
 
@@ -23,31 +23,31 @@ class Bounds:
 class LogPrior:
     """The sum of the priors' log-densities on their natural scales, with no Jacobian."""
 
-    def __init__(self, priors: Priors, structure: Structure, width: Array) -> None:
-        self._structure, self._lkj = structure, priors.lkj or 1.0
-        labels = structure.labels
+    def __init__(self, priors: Priors, population: PopulationModel, width: Array) -> None:
+        self._population, self._lkj = population, priors.lkj or 1.0
+        labels = population.labels
         self.at = np.array(
             [at for at, label in enumerate(labels) if label in priors.given], dtype=int
         )
         self._priors = [priors.given[labels[at]] for at in self.at]
-        self.active = bool(self._priors) or (self._lkj != 1 and len(structure.pairs[0]) > 0)
+        self.active = bool(self._priors) or (self._lkj != 1 and len(population.pairs[0]) > 0)
         if not self.active:
             return
-        per_unit = width[structure.owner] * np.diag(structure.to_user)
-        self._width = np.concatenate([per_unit, width[structure.random]])[self.at]
+        per_unit = width[population.owner] * np.diag(population.to_user)
+        self._width = np.concatenate([per_unit, width[population.random]])[self.at]
         limits = np.array([prior.support for prior in self._priors]).reshape(-1, 2)
         for row, at in enumerate(self.at):
-            if at < structure.n_typical:
-                param = structure.params[labels[at]]
+            if at < population.n_typical:
+                param = population.params[labels[at]]
                 limits[row] = param.working(limits[row].clip(*param.range))
         margin = 1e-7 * np.minimum(self._width, np.ptp(limits, axis=1))
         self._low, self._high = limits[:, 0] + margin, limits[:, 1] - margin
 
     def _each(self, working: Array) -> Array:
         """The log-densities of working values (point, prior)."""
-        full = np.zeros((len(working), self._structure.size))
+        full = np.zeros((len(working), self._population.size))
         full[:, self.at] = working
-        natural = self._structure.natural_values(full)[:, self.at]
+        natural = self._population.natural_values(full)[:, self.at]
         return np.array(
             [prior.logp(x.copy()) for prior, x in zip(self._priors, natural.T, strict=True)]
         ).T.reshape(working.shape)
@@ -56,7 +56,7 @@ class LogPrior:
         """The LKJ term, ``(eta - 1) log det R``, for each row of `theta`."""
         if self._lkj == 1:
             return np.zeros(len(theta))
-        chol = self._structure.unpack(theta)[1][:, self._structure.random]
+        chol = self._population.unpack(theta)[1][:, self._population.random]
         return (self._lkj - 1) * np.log(
             np.einsum("kjj->kj", chol) ** 2 / (chol**2).sum(axis=2)
         ).sum(axis=1)
@@ -65,7 +65,7 @@ class LogPrior:
         """The value at `theta`."""
         if not self.active:
             return 0.0
-        working = self._structure.working_values(theta)[self.at]
+        working = self._population.working_values(theta)[self.at]
         inside = working.clip(self._low, self._high)
         stray = (np.abs(working - inside) / self._width - 1e-4).clip(min=0).sum()
         return float(
@@ -74,27 +74,27 @@ class LogPrior:
 
     def expand(self, theta: Array, steps: Array) -> tuple[Array, Array, Bounds]:
         """The gradient, the Hessian and the priors' supports, near `theta`."""
-        values = self._structure.working_values
+        values = self._population.working_values
         working = values(theta)[self.at]
         inside = working.clip(self._low, self._high)
         room = np.minimum(inside - self._low, self._high - inside)
         step = np.minimum(1e-4 * self._width, (room / 3).clip(min=1e-6 * self._width))
         inside = inside.clip(self._low + step, self._high - step)
         down, middle, up = self._each(inside + np.array([[-1], [0], [1]]) * step)
-        slope, bend = (up - down) / (2 * step), (up + down - 2 * middle) / step**2
+        slope, second = (up - down) / (2 * step), (up + down - 2 * middle) / step**2
 
         def quadratic(points: Array) -> Array:
             change = values(points[:, 0].T)[:, self.at] - working
-            return (change @ slope + change**2 @ bend / 2 + self._correlations(points[:, 0].T))[
+            return (change @ slope + change**2 @ second / 2 + self._correlations(points[:, 0].T))[
                 None
             ]
 
         here = theta[:, None, None]
         gradient, hessian = differences(quadratic, here, quadratic(here), np.eye(len(theta)), steps)
-        normals = self._structure.jacobian(theta)[self.at]
+        normals = self._population.jacobian(theta)[self.at]
         slack = np.concatenate([self._high - working, working - self._low])
         # The sign of a Cholesky entry is free, so zero is no barrier to a standard deviation.
-        zero = (self.at >= len(self._structure.owner)) & (self._low < 1e-6 * self._width)
+        zero = (self.at >= len(self._population.owner)) & (self._low < 1e-6 * self._width)
         real = np.isfinite(slack) & np.concatenate([np.ones(len(zero), dtype=bool), ~zero])
         return (
             gradient[:, 0, 0],

@@ -8,17 +8,19 @@ variance and takes differences of the curve.
 
 import numpy as np
 
-from pmnlme.data.cells import Array
-from pmnlme.model.scales import Scales
-from pmnlme.model.structure import Structure
+from pmnlme.population.population_model import PopulationModel
+from pmnlme.population.scales import Scales
+from pmnlme.runtime.arrays import Array
 
 
 class Louis:
     """The constant parts of the identity at one Cholesky factor."""
 
-    def __init__(self, structure: Structure, chol: Array, centred: Array, scales: Scales) -> None:
-        size, random = len(chol), structure.random
-        rows, columns = structure.entries
+    def __init__(
+        self, population: PopulationModel, chol: Array, centred: Array, scales: Scales
+    ) -> None:
+        size, random = len(chol), population.random
+        rows, columns = population.entries
         # Local parameter a moves row[a] of phi by x[factor[a]], where x = (1, z).
         self._row = np.concatenate([np.arange(size), rows])
         self._factor = np.concatenate([np.zeros(size, dtype=int), columns + 1])
@@ -27,7 +29,7 @@ class Louis:
         # The parameters that move carry the held ones along any ridge that they share.
         self.directions = np.eye(size)[:, self.moving]
         for at, param in enumerate(self.moving if scales.has_ridge else ()):
-            apart = random[centred & ~structure.pattern[param, random]]
+            apart = random[centred & ~population.pattern[param, random]]
             along = np.concatenate([apart, self.moving[: at + 1]])
             moves, width = scales.directions(along)
             self.directions[along, at] = moves[:, -1] * width[-1] / scales.width[param]
@@ -73,7 +75,7 @@ class Louis:
             pairs = (weighted[:, self._active, None] * x[:, None, self._active]).reshape(
                 subjects, -1, nodes
             )
-            bend = hessian.reshape(count**2, subjects, nodes).swapaxes(0, 1) @ pairs.mT
-            bend = bend.reshape(subjects, count, count, active, active).swapaxes(2, 3)
-            total += self._spread.T @ bend.reshape(subjects, count * active, -1) @ self._spread
+            second = hessian.reshape(count**2, subjects, nodes).swapaxes(0, 1) @ pairs.mT
+            second = second.reshape(subjects, count, count, active, active).swapaxes(2, 3)
+            total += self._spread.T @ second.reshape(subjects, count * active, -1) @ self._spread
         return score + np.diag(self._cross), total

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmnlme.data.cells import Array
+from pmnlme.likelihood.marginal import MarginalLikelihood, Point
 from pmnlme.likelihood.modes import seek_modes
 from pmnlme.likelihood.newton import Climb, Step, climb
 from pmnlme.likelihood.quadrature import Integrals
-from pmnlme.likelihood.surface import Point, Surface
-from pmnlme.model.structure import Structure
+from pmnlme.population.population_model import PopulationModel
+from pmnlme.runtime.arrays import Array
 from pmnlme.saem.exploration import Mirror
 
 FINE, ROUGH = 0.03, 0.15  # numerical errors of a reported and of a screened log-likelihood
@@ -32,7 +32,7 @@ class Maximum:
     the rise that may be left, and `error` the standard error of `loglik`: NaN if not measured.
     """
 
-    surface: Surface
+    marginal: MarginalLikelihood
     point: Point
     theta: Array
     levels: Array
@@ -43,9 +43,9 @@ class Maximum:
     rivals: tuple[Rival, ...] | None = None  # None until the subjects' modes have been sought
 
     @property
-    def structure(self) -> Structure:
+    def population(self) -> PopulationModel:
         """What was fitted."""
-        return self.surface.structure
+        return self.marginal.population
 
     @property
     def loglik(self) -> float:
@@ -55,7 +55,7 @@ class Maximum:
     @property
     def values(self) -> Array:
         """The estimates on the scales of `summary`, in the order of the structure's labels."""
-        return self.structure.natural_values(self.structure.working_values(self.theta))
+        return self.population.natural_values(self.population.working_values(self.theta))
 
     @property
     def typical(self) -> Array:
@@ -70,56 +70,61 @@ class Maximum:
     @property
     def between_variance(self) -> Array:
         """Each parameter's variance between subjects, or at least one that the data just feel."""
-        near, width = self.point.surrogate, self.surface.scales.width
+        near, width = self.point.approximation, self.marginal.scales.width
         return np.maximum(np.diag(near.omega), np.minimum(0.05 / near.informed, width**2))
 
     def polish(self, tolerance: float = FINE) -> "Maximum":
         """The same maximum to a tighter tolerance, on nodes fine enough for standard errors."""
         levels = self.levels.clip(min=1)
-        point = self.surface.at(self.theta, self.point.surrogate, levels, self.point.steps)
+        point = self.marginal.at(self.theta, self.point.approximation, levels, self.point.steps)
         if self.rivals is None:
-            point = with_all_modes(self.surface, point, levels, None)
-        fine = _finish(self.surface, point, levels, tolerance, self.steps)
+            point = with_all_modes(self.marginal, point, levels, None)
+        fine = _finish(self.marginal, point, levels, tolerance, self.steps)
         return replace(fine, rivals=self.rivals or ())
 
-    def refit(self, structure: Structure, bar: float = -np.inf) -> "Maximum":
+    def refit(self, population: PopulationModel, bar: float = -np.inf) -> "Maximum":
         """The maximum of another structure, warm-started from this one.
 
         A fit that falls well short of the log-likelihood `bar` is left on its coarse nodes.
         """
-        surface, near = replace(self.surface, structure=structure), self.point.surrogate
-        same = np.array_equal(structure.random, self.structure.random)
+        marginal, near = replace(self.marginal, population=population), self.point.approximation
+        same = np.array_equal(population.random, self.population.random)
         levels = self.levels if same else np.zeros_like(self.levels)
         for rounds in (3, 0):
-            theta = near.warm_start(structure, surface.scales, rounds)
-            point = surface.at(theta, near, levels, self.point.steps)
+            theta = near.warm_start(population, marginal.scales, rounds)
+            point = marginal.at(theta, near, levels, self.point.steps)
             if np.isfinite(point.objective):
                 break
-        return _finish(surface, point, levels, ROUGH, 0, bar)
+        return _finish(marginal, point, levels, ROUGH, 0, bar)
 
 
 def _ascend(
-    surface: Surface, point: Point, levels: Array, close: float, noise: float, length: float
-) -> tuple[Surface, Climb]:
+    marginal: MarginalLikelihood,
+    point: Point,
+    levels: Array,
+    close: float,
+    noise: float,
+    length: float,
+) -> tuple[MarginalLikelihood, Climb]:
     """Climb in short stages, between which any collapsing effect moves to the end of its block."""
     steps = 0
     for most in (4, 8, 20, 50):
-        if np.isfinite(point.objective) and (other := surface.pivoted(point)) is not surface:
-            theta = other.structure.pack(
-                surface.structure.unpack(point.theta)[0], point.surrogate.omega
+        if np.isfinite(point.objective) and (other := marginal.pivoted(point)) is not marginal:
+            theta = other.population.pack(
+                marginal.population.unpack(point.theta)[0], point.approximation.omega
             )
-            surface, point = other, other.at(theta, point.surrogate, levels, point.steps)
-        top = climb(surface, point, levels, close, noise, most, length)
+            marginal, point = other, other.at(theta, point.approximation, levels, point.steps)
+        top = climb(marginal, point, levels, close, noise, most, length)
         point, steps = top.point, steps + top.steps
         if not np.isfinite(point.objective) or (
-            top.steps < most and surface.pivoted(point) is surface
+            top.steps < most and marginal.pivoted(point) is marginal
         ):
             break
-    return surface, replace(top, steps=steps)
+    return marginal, replace(top, steps=steps)
 
 
 def _finish(
-    surface: Surface,
+    marginal: MarginalLikelihood,
     point: Point,
     levels: Array,
     tolerance: float,
@@ -134,16 +139,16 @@ def _finish(
     # With many subjects the surface is so nearly quadratic that the last step can be long.
     close, noise = min(tolerance * max(0.2, count / 30), 1.0), tolerance
     for attempt in range(4):
-        surface, top = _ascend(surface, point, levels, close, noise, length)
+        marginal, top = _ascend(marginal, point, levels, close, noise, length)
         point, theta, steps, remaining = top.point, top.theta, steps + top.steps, top.remaining
         if not np.isfinite(point.objective) or point.integrals.loglik.sum() < bar - 5:
             return Maximum(
-                surface, point, point.theta, levels, point.integrals, np.nan, remaining, steps
+                marginal, point, point.theta, levels, point.integrals, np.nan, remaining, steps
             )
-        integrals = surface.place(theta, point.surrogate)[0]
+        integrals = marginal.place(theta, point.approximation)[0]
         if not levels.all():
             integrals.evaluate(np.flatnonzero(levels == 0), levels)
-        achieved = integrals.loglik.sum() + surface.log_prior(theta) - point.objective
+        achieved = integrals.loglik.sum() + marginal.log_prior(theta) - point.objective
         if remaining < close:
             # Gauss-Hermite nodes show whether the last step kept its promise. Lattices are too
             # noisy for that, and Newton's method is trusted to square what is left.
@@ -151,7 +156,7 @@ def _finish(
             remaining = min(remaining, left)
         error, missed = integrals.refine(levels, tolerance)
         if (
-            not integrals.loglik.sum() + surface.log_prior(theta) > point.objective - 3 * noise - 1
+            not integrals.loglik.sum() + marginal.log_prior(theta) > point.objective - 3 * noise - 1
             and theta is not point.theta
         ):
             theta, integrals, remaining = point.theta, point.integrals, top.remaining
@@ -165,23 +170,29 @@ def _finish(
         else:
             needed = levels
         # Across a jump the derivatives are far noisier than the value, and can fake a slope.
-        if fine and attempt < 2 and (remaining > tolerance or Step(surface, point).saddle):
+        if fine and attempt < 2 and (remaining > tolerance or Step(marginal, point).saddle):
             needed = np.maximum(needed, levels + 2).clip(max=integrals.top)
         if (needed == levels).all() and (remaining < tolerance or top.remaining > close):
             break
         noise = tolerance + 2 * np.sqrt(np.nansum(missed[needed, np.arange(count)] ** 2))
-        point = surface.differentiate(
-            theta, integrals.copy(), surface.place(theta, point.surrogate)[1], needed, point.steps
+        point = marginal.differentiate(
+            theta,
+            integrals.copy(),
+            marginal.place(theta, point.approximation)[1],
+            needed,
+            point.steps,
         )
         levels, close = needed, tolerance / 2
-    return Maximum(surface, top.point, theta, levels, integrals, error, remaining, steps)
+    return Maximum(marginal, top.point, theta, levels, integrals, error, remaining, steps)
 
 
-def with_all_modes(surface: Surface, point: Point, levels: Array, mirror: Mirror | None) -> Point:
+def with_all_modes(
+    marginal: MarginalLikelihood, point: Point, levels: Array, mirror: Mirror | None
+) -> Point:
     """The point again, if its nodes missed a mode of some subject."""
     if not np.isfinite(point.objective) or (nodes := seek_modes(point.integrals, mirror)) is None:
         return point
     integrals = point.integrals.copy()
     integrals.nodes = nodes
-    other = surface.differentiate(point.theta, integrals, point.surrogate, levels, point.steps)
+    other = marginal.differentiate(point.theta, integrals, point.approximation, levels, point.steps)
     return other if other.objective > point.objective - 1 else point

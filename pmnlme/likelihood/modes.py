@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmnlme.data.cells import Array
 from pmnlme.likelihood.quadrature import Integrals
-from pmnlme.likelihood.surrogate import Nodes, square_root
-from pmnlme.model.compiled import Density
-from pmnlme.model.stencil import differences
+from pmnlme.model.differences import differences
+from pmnlme.model.evaluator import Density
+from pmnlme.population.approximation import Nodes, square_root
+from pmnlme.runtime.arrays import Array
 from pmnlme.saem.exploration import Mirror
 
 _FRACTIONS = np.array([1, 2.5, 0.3, 0.05])  # of a Newton step, all tried at once

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmnlme.data.cells import Array
-from pmnlme.likelihood.surface import Point, Surface
+from pmnlme.likelihood.marginal import MarginalLikelihood, Point
+from pmnlme.runtime.arrays import Array
 
 _LEAST_DAMPING = 1e-7
 _MOST_ESCAPES = 8
@@ -18,18 +18,18 @@ class Step:
     where zero is an ordinary point that one step can reach.
     """
 
-    def __init__(self, surface: Surface, point: Point) -> None:
-        structure, self._theta = surface.structure, point.theta
-        (rows, columns), (self._moves, width) = structure.entries, surface.directions
-        pivot = (rows == structure.random[columns]) & point.centred[columns]
-        self._logged = np.concatenate([np.zeros(len(structure.owner), dtype=bool), pivot])
+    def __init__(self, marginal: MarginalLikelihood, point: Point) -> None:
+        population, self._theta = marginal.population, point.theta
+        (rows, columns), (self._moves, width) = population.entries, marginal.directions
+        pivot = (rows == population.random[columns]) & point.centred[columns]
+        self._logged = np.concatenate([np.zeros(len(population.owner), dtype=bool), pivot])
         moves = self._moves * np.where(self._logged, point.theta, 1.0)
         gradient = point.gradient @ moves
         information = -moves.T @ point.hessian @ moves - np.diag(gradient * self._logged)
 
         self._reach = np.where(self._logged, 1.0, width)
         self._scale = np.sqrt(np.abs(np.diag(information)) + 1e-3 / self._reach**2)
-        self._strength, self._axes = np.linalg.eigh(
+        self._eigenvalues, self._axes = np.linalg.eigh(
             information / self._scale[:, None] / self._scale
         )
         self._slope = self._axes.T @ (gradient / self._scale)
@@ -38,7 +38,7 @@ class Step:
 
     def _solve(self, slope: Array, damping: float) -> Array:
         """The best step along the eigenvectors that stays within the priors' supports."""
-        root = np.sqrt(np.abs(self._strength) + damping)
+        root = np.sqrt(np.abs(self._eigenvalues) + damping)
         free = slope / root
         if self._bounds is not None:
             normals = self._bounds.normals @ self._to_theta / root
@@ -56,12 +56,12 @@ class Step:
     @property
     def saddle(self) -> bool:
         """Whether the likelihood curves upward in some direction."""
-        return bool((self._strength < -1e-2).any())
+        return bool((self._eigenvalues < -1e-2).any())
 
     def gain(self, damping: float) -> float:
         """The rise in the objective that the model promises."""
         return float(
-            self._solve(self._slope, damping) ** 2 @ (np.abs(self._strength) + damping) / 2
+            self._solve(self._slope, damping) ** 2 @ (np.abs(self._eigenvalues) + damping) / 2
         )
 
     @property
@@ -74,8 +74,8 @@ class Step:
         """The next parameters. With `escape`, also move off a saddle that has no slope."""
         slope = self._slope
         if escape:
-            push = np.copysign(np.abs(slope) + 0.3 * np.sqrt(np.abs(self._strength)), slope)
-            slope = np.where(self._strength < -1e-2, push, slope)
+            push = np.copysign(np.abs(slope) + 0.3 * np.sqrt(np.abs(self._eigenvalues)), slope)
+            slope = np.where(self._eigenvalues < -1e-2, push, slope)
         while True:
             step = self._axes @ self._solve(slope, damping) / self._scale
             excess = np.abs(step / self._reach).max(initial=0)
@@ -101,7 +101,7 @@ class Climb:
 
 
 def climb(
-    surface: Surface,
+    marginal: MarginalLikelihood,
     point: Point,
     levels: Array,
     tolerance: float,
@@ -118,7 +118,7 @@ def climb(
     if not np.isfinite(point.objective):
         return Climb(point, point.theta, np.inf, 0)
     damping, escapes, idle, highest, taken = _LEAST_DAMPING, 0, 0, point.objective, 0
-    step = Step(surface, point)
+    step = Step(marginal, point)
     while taken < most:
         gain = step.gain(_LEAST_DAMPING)
         flat = gain < tolerance and (step.length < length or gain < 2e-3)
@@ -130,8 +130,8 @@ def climb(
             # On a ridge, noise in the slope promises gains that are not there.
             return Climb(point, point.theta, step.gain(1e-3), taken)
         escapes, taken = escapes + flat, taken + 1
-        trial = surface.at(step.target(damping, flat), point.surrogate, levels, point.steps)
-        onward = Step(surface, trial) if trial.objective > highest - noise - 2 else None
+        trial = marginal.at(step.target(damping, flat), point.approximation, levels, point.steps)
+        onward = Step(marginal, trial) if trial.objective > highest - noise - 2 else None
         # On rough integrands the slope is a surer guide than the value.
         flatter = onward is not None and gain < 2 and onward.gain(_LEAST_DAMPING) < gain / 2
         if onward is not None and (flatter or trial.objective > highest - noise):

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmnlme.data.cells import Array
+from pmnlme.curves.params import Param
 from pmnlme.likelihood.louis import Louis
 from pmnlme.likelihood.rules import lattice_error, rule, top_level
-from pmnlme.likelihood.surrogate import Nodes, square_root
-from pmnlme.model.compiled import Density
-from pmnlme.model.params import Param
-from pmnlme.model.stencil import differences
+from pmnlme.model.differences import differences
+from pmnlme.model.evaluator import Density
+from pmnlme.population.approximation import Nodes, square_root
+from pmnlme.runtime.arrays import Array
 
 _BATCH = 25_000  # subjects times nodes held at once
 _MOST_PASSES, _MOST_ROUNDS = 25, 4

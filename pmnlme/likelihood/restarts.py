@@ -12,13 +12,13 @@ from itertools import combinations
 import numpy as np
 from scipy.special import chdtri
 
-from pmnlme.data.cells import Array
+from pmnlme.likelihood.marginal import MarginalLikelihood, Point
 from pmnlme.likelihood.modes import ascend, distances
-from pmnlme.likelihood.surface import Point, Surface
-from pmnlme.likelihood.surrogate import Surrogate
+from pmnlme.population.approximation import GaussianApproximation
+from pmnlme.runtime.arrays import Array
 from pmnlme.saem.exploration import Mirror
 
-type Restart = tuple[Array, Surrogate]  # theta, and what places its nodes
+type Restart = tuple[Array, GaussianApproximation]  # theta, and what places its nodes
 
 _WIDER = 6.0  # by how much the population is widened, to let an outlying subject speak for itself
 _MOST_OUTLIERS = 4
@@ -28,7 +28,7 @@ _EVERY = np.append(0, np.outer([1, -1], np.append(2.0 ** np.arange(-10, -3), np.
 _MOST_PAIRED, _RATIOS = 4, np.outer([1, -1], [0.25, 0.5, 1, 2, 4]).ravel()
 
 
-def mirror_restart(surface: Surface, point: Point, mirror: Mirror) -> Restart | None:
+def mirror_restart(marginal: MarginalLikelihood, point: Point, mirror: Mirror) -> Restart | None:
     """The population of the subjects' mirror images, if most of them have one."""
     phi, spread = _subjects(point)
     image = mirror(phi)
@@ -37,26 +37,26 @@ def mirror_restart(surface: Surface, point: Point, mirror: Mirror) -> Restart | 
     if valid.mean() < 0.5:
         return None
     image[~valid], turned[~valid] = image[valid].mean(axis=0), spread[~valid]
-    return _from_subjects(surface, image, turned[:, surface.structure.random])
+    return _from_subjects(marginal, image, turned[:, marginal.population.random])
 
 
-def local_restarts(surface: Surface, point: Point, n_curve: int) -> Iterator[Restart]:
+def local_restarts(marginal: MarginalLikelihood, point: Point, n_curve: int) -> Iterator[Restart]:
     """Other accounts of outlying subjects, one mode for all, and a higher step of a staircase."""
-    found, random, (phi, spread) = point.integrals, surface.structure.random, _subjects(point)
+    found, random, (phi, spread) = point.integrals, marginal.population.random, _subjects(point)
     for subject, own, root in _other_accounts(
-        point, surface.structure.pattern[np.ix_(random, random)]
+        point, marginal.population.pattern[np.ix_(random, random)]
     ):
         moved, roots = phi.copy(), spread.copy()
         moved[subject], roots[subject] = found.mean[subject] + found.chol @ own, found.chol @ root
-        yield _from_subjects(surface, moved, roots[:, random])
+        yield _from_subjects(marginal, moved, roots[:, random])
     if found.lesser_modes > 0.5:
         centre, factor = found.heaviest
         middle = centre[np.argmin(np.abs(centre - np.median(centre, axis=0)).sum(axis=1))]
         everyone, starts = np.arange(len(centre)), np.tile(middle, (len(centre), 1))
         z, root, _ = ascend(found.density, found.mean, found.chol, everyone, starts, factor)
-        yield _from_subjects(surface, found.mean + z @ found.chol.T, found.chol[random] @ root)
-    if (theta := _higher_step(surface, point, phi, n_curve)) is not None:
-        yield theta, _unmoved(surface, point, theta)
+        yield _from_subjects(marginal, found.mean + z @ found.chol.T, found.chol[random] @ root)
+    if (theta := _higher_step(marginal, point, phi, n_curve)) is not None:
+        yield theta, _unmoved(marginal, point, theta)
 
 
 def _subjects(point: Point) -> tuple[Array, Array]:
@@ -66,17 +66,19 @@ def _subjects(point: Point) -> tuple[Array, Array]:
     return found.mean + centre @ found.chol.T, found.chol @ factor
 
 
-def _from_subjects(surface: Surface, phi: Array, root: Array) -> Restart:
+def _from_subjects(marginal: MarginalLikelihood, phi: Array, root: Array) -> Restart:
     """The EM update from the subjects' values, and square roots of their covariances."""
-    structure, random = surface.structure, surface.structure.random
-    coef = structure.project(phi)
-    mean, variance = structure.mean(coef), root @ root.mT
-    variance += np.diag(1e-12 * surface.scales.unit[random] ** 2)
-    eta, omega = (phi - mean)[:, random], np.zeros(structure.pattern.shape)
+    population, random = marginal.population, marginal.population.random
+    coef = population.project(phi)
+    mean, variance = population.mean(coef), root @ root.mT
+    variance += np.diag(1e-12 * marginal.scales.unit[random] ** 2)
+    eta, omega = (phi - mean)[:, random], np.zeros(population.pattern.shape)
     omega[np.ix_(random, random)] = eta.T @ eta / len(eta) + variance.mean(axis=0)
-    theta = structure.pack(coef, omega)
-    chol = structure.unpack(theta)[1]
-    return theta, Surrogate.from_moments(mean, chol @ chol.T, random, phi[:, random], variance)
+    theta = population.pack(coef, omega)
+    chol = population.unpack(theta)[1]
+    return theta, GaussianApproximation.from_moments(
+        mean, chol @ chol.T, random, phi[:, random], variance
+    )
 
 
 def _other_accounts(point: Point, pattern: Array) -> Iterator[tuple[int, Array, Array]]:
@@ -125,17 +127,21 @@ def _other_accounts(point: Point, pattern: Array) -> Iterator[tuple[int, Array, 
             yield subject, z[best], root[best]
 
 
-def _higher_step(surface: Surface, point: Point, phi: Array, n_curve: int) -> Array | None:
+def _higher_step(
+    marginal: MarginalLikelihood, point: Point, phi: Array, n_curve: int
+) -> Array | None:
     """Theta with better coefficients of the parameters that have no random effect, if any are.
 
     A common change point has a likelihood that is flat between sampling times, with no slope to
     follow. Moves of every length are tried with the subjects' values held.
     """
-    structure, width, theta = surface.structure, surface.scales.width, point.theta.copy()
-    owner, flat = structure.owner, surface.flat(point)[structure.owner]
-    common = (owner < n_curve) & ~np.isin(owner, structure.random)
+    population, width, theta = marginal.population, marginal.scales.width, point.theta.copy()
+    owner, flat = population.owner, marginal.flat(point)[population.owner]
+    common = (owner < n_curve) & ~np.isin(owner, population.random)
     axes = np.diag(width[owner])
-    lines = [(axes[at], _LONG) for at in np.flatnonzero(common & ~flat) if at < structure.n_typical]
+    lines = [
+        (axes[at], _LONG) for at in np.flatnonzero(common & ~flat) if at < population.n_typical
+    ]
     # Two edges that share a coefficient move one at a time only if two coefficients move together.
     steps = list(axes[common & flat])
     pairs = [
@@ -148,9 +154,9 @@ def _higher_step(surface: Surface, point: Point, phi: Array, n_curve: int) -> Ar
     for _ in range(20):
         improved = False
         for move, ladder in lines:
-            shift = (structure.mean(move) - structure.offset).T[..., None]
+            shift = (population.mean(move) - population.offset).T[..., None]
             trials = values + shift * ladder
-            total = surface.density(trials).sum(axis=0)
+            total = marginal.density(trials).sum(axis=0)
             if total[best := total.argmax()] > total[0] + 0.5:
                 theta[: len(owner)] += ladder[best] * move
                 values, improved, moved = trials[..., best, None], True, True
@@ -159,9 +165,9 @@ def _higher_step(surface: Surface, point: Point, phi: Array, n_curve: int) -> Ar
     return theta if moved else None
 
 
-def _unmoved(surface: Surface, point: Point, theta: Array) -> Surrogate:
+def _unmoved(marginal: MarginalLikelihood, point: Point, theta: Array) -> GaussianApproximation:
     """The point's surrogate as if made at `theta`, since a jump says nothing of the slope."""
-    near, structure = point.surrogate, surface.structure
-    return Surrogate(
-        structure.mean(structure.unpack(theta)[0]), near.omega, near.slope, near.weight
+    near, population = point.approximation, marginal.population
+    return GaussianApproximation(
+        population.mean(population.unpack(theta)[0]), near.omega, near.slope, near.weight
     )

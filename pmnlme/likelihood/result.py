@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from pmnlme.data.cells import Array
 from pmnlme.likelihood.individuals import Individuals
-from pmnlme.model.display import Display, Shown
 from pmnlme.model.model import Detached, Model, attached
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.display import Display, Shown
 
 if TYPE_CHECKING:
     from xarray import DataTree
@@ -82,7 +82,7 @@ class Fit(Shown):
     individuals: pd.DataFrame
     shrinkage: pd.Series
     iterates: pd.DataFrame
-    order: Array  # with theta and its covariance, as `Structure` reads them
+    order: Array  # with theta and its covariance, as `PopulationModel` reads them
     theta: Array
     covariance: Array
     conditional: Individuals
@@ -100,7 +100,7 @@ class Fit(Shown):
     @cached_property
     def idata(self) -> "DataTree":
         """Everything above, labelled. It has no ``posterior`` group, as a fit has no draws."""
-        from pmnlme.likelihood.tree import fit_to_tree
+        from pmnlme.likelihood.labelled import fit_to_tree
 
         return fit_to_tree(self)
 

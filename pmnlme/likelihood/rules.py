@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from pmnlme.data.cells import Array
+from pmnlme.runtime.arrays import Array
 
 # By the number of dimensions: the Gauss-Hermite nodes in each, and the smallest lattice. Odd
 # orders only: even ones get the value about right but bias the moments.

@@ -4,30 +4,31 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pmnlme.data.cells import Array, listing
 from pmnlme.likelihood.maximum import Maximum
 from pmnlme.model.candidates import Candidates, Pair
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 
 class Screen:
     """Score and Wald statistics from the surrogate of one fit, as changes in -2 loglik."""
 
     def __init__(self, candidates: Candidates, maximum: Maximum, support: frozenset[Pair]) -> None:
-        self._candidates, self._structure = candidates, maximum.structure
-        self._near = near = maximum.point.surrogate
-        structure, self._ridge = maximum.structure, maximum.surface.scales.has_ridge
-        score, information = structure.contract(near.slope, near.weight)
+        self._candidates, self._population = candidates, maximum.population
+        self._near = near = maximum.point.approximation
+        population, self._ridge = maximum.population, maximum.marginal.scales.has_ridge
+        score, information = population.contract(near.slope, near.weight)
         scale = np.sqrt(np.abs(np.diag(information))) + 1e-150
-        strength, axes = np.linalg.eigh(information / scale[:, None] / scale)
+        eigenvalues, axes = np.linalg.eigh(information / scale[:, None] / scale)
         axes /= scale[:, None]
-        self._covariance = axes / np.abs(strength).clip(min=1e-8) @ axes.T
+        self._covariance = axes / np.abs(eigenvalues).clip(min=1e-8) @ axes.T
         self._shift = self._covariance @ score
-        coef = structure.unpack(maximum.point.theta)[0] + self._shift
+        coef = population.unpack(maximum.point.theta)[0] + self._shift
 
         # For each chosen term: its coefficients' positions, whitener and whitened values.
         self._dropped: dict[Pair, tuple[Array, Array, Array]] = {}
         for pair, effects in zip(sorted(support), candidates.effects(support), strict=True):
-            at = structure.positions(effects)
+            at = population.positions(effects)
             whiten = np.linalg.inv(np.linalg.cholesky(self._covariance[np.ix_(at, at)]))
             self._dropped[pair] = at, whiten, whiten @ coef[at]
 
@@ -37,8 +38,12 @@ class Screen:
 
     def entries(self, param: int, swaps: bool) -> Iterator[tuple[Pair | None, Array]]:
         """The change from adding each term of a pool: alone, and in place of each chosen term."""
-        pool, structure, weight = self._candidates.pools[param], self._structure, self._near.weight
-        weighted = weight[:, param, structure.owner] * structure.design
+        pool, population, weight = (
+            self._candidates.pools[param],
+            self._population,
+            self._near.weight,
+        )
+        weighted = weight[:, param, population.owner] * population.design
         products = pool.times(np.column_stack([self._near.slope[:, param], weighted]))
         cross = products[:, 1:]
         score, explained = products[:, 0] - cross @ self._shift, cross @ self._covariance
@@ -70,9 +75,9 @@ class Screen:
 
 def check_searchable(candidates: Candidates, maximum: Maximum) -> None:
     """Refuse candidates on a parameter in which the likelihood has no slope to screen them by."""
-    structure, flat = maximum.structure, maximum.surface.flat(maximum.point)
+    population, flat = maximum.population, maximum.marginal.flat(maximum.point)
     if stuck := [
-        structure.names[j] for j in candidates.pools if flat[j] and j not in structure.random
+        population.names[j] for j in candidates.pools if flat[j] and j not in population.random
     ]:
         raise ValueError(
             f"The likelihood has no slope in {listing(stuck)}, as with a change point that is "
@@ -84,7 +89,7 @@ def _quadratic(information: Array, score: Array, floor: Array) -> Array:
     """``score' information^-1 score`` for each term, where the information may be indefinite."""
     if score.shape[1] == 1:
         return score[:, 0] ** 2 / np.maximum(np.abs(information[:, 0, 0]), floor)
-    strength, axes = np.linalg.eigh(information)
-    return ((score[:, None] @ axes)[:, 0] ** 2 / np.maximum(np.abs(strength), floor[:, None])).sum(
-        axis=1
-    )
+    eigenvalues, axes = np.linalg.eigh(information)
+    return (
+        (score[:, None] @ axes)[:, 0] ** 2 / np.maximum(np.abs(eigenvalues), floor[:, None])
+    ).sum(axis=1)

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import null_space
 
-from pmnlme.data.cells import Array
 from pmnlme.likelihood.collapse import vanishing_effects
 from pmnlme.likelihood.maximum import Maximum
 from pmnlme.model.model import Model
-from pmnlme.model.structure import Structure
+from pmnlme.population.population_model import PopulationModel
+from pmnlme.runtime.arrays import Array
 
 _Z = 1.959963984540054  # 95% intervals
 _SINGULAR = 1e-6  # an eigenvalue of the information, scaled to a unit diagonal
@@ -29,55 +29,55 @@ class Uncertainty:
 
 def assess(model: Model, maximum: Maximum) -> Uncertainty:
     """Invert the information, leaving out and naming its singular directions."""
-    structure, theta = maximum.structure, maximum.theta
+    population, theta = maximum.population, maximum.theta
     # The work is done along moves that follow any ridge, each about one standard error long.
-    moves = maximum.surface.directions[0]
+    moves = maximum.marginal.directions[0]
     moves = moves / (np.sqrt(np.abs(np.diag(moves.T @ maximum.point.hessian @ moves))) + 1e-150)
     scaled = -moves.T @ maximum.point.hessian @ moves
     flat = _curve_null_space(model, maximum) / np.diag(moves)[:, None]
     rest = null_space(flat.T) if flat.size else np.eye(len(theta))
-    strength, axes = np.linalg.eigh(rest.T @ scaled @ rest)
-    sound, axes = strength > _SINGULAR, rest @ axes
-    root = axes[:, sound] / np.sqrt(strength[sound])
+    eigenvalues, axes = np.linalg.eigh(rest.T @ scaled @ rest)
+    sound, axes = eigenvalues > _SINGULAR, rest @ axes
+    root = axes[:, sound] / np.sqrt(eigenvalues[sound])
     covariance = (moves @ root) @ (moves @ root).T
     flat = np.hstack([flat / np.linalg.norm(flat, axis=0), axes[:, ~sound]])
 
-    jacobian = structure.jacobian(theta) @ moves
+    jacobian = population.jacobian(theta) @ moves
     se = np.linalg.norm(jacobian @ root, axis=1)
     unknown = np.linalg.norm(jacobian @ flat, axis=1) > 0.02 * np.linalg.norm(jacobian, axis=1)
 
     # The variances of parameters that cannot be told apart cannot be either.
-    first, last = len(structure.owner), len(structure.owner) + len(structure.random)
+    first, last = len(population.owner), len(population.owner) + len(population.random)
     tied = np.isin(
-        structure.random, structure.owner[: structure.n_typical][unknown[: structure.n_typical]]
+        population.random, population.owner[: population.n_typical][unknown[: population.n_typical]]
     )
     unknown[first:last] |= tied & (tied.sum() > 1)
     collapsed, dependent = vanishing_effects(
         maximum, np.linalg.norm(moves @ root, axis=1), unknown[first:last]
     )
-    working = structure.working_values(theta)
+    working = population.working_values(theta)
     edge = np.zeros(len(theta), dtype=bool)
-    edge[last:] = np.isin(structure.pairs, collapsed).any(axis=0) | (
-        np.isin(structure.pairs, dependent).any(axis=0) & (np.abs(working[last:]) > 0.999)
+    edge[last:] = np.isin(population.pairs, collapsed).any(axis=0) | (
+        np.isin(population.pairs, dependent).any(axis=0) & (np.abs(working[last:]) > 0.999)
     )
-    table = _table(structure, working, np.where(unknown | edge, np.nan, se))
+    table = _table(population, working, np.where(unknown | edge, np.nan, se))
     table.loc[edge, ["lower", "upper"]] = -1.0, 1.0
-    names = (tuple(structure.names[j] for j in each) for each in (collapsed, dependent))
-    table.loc[~structure.estimated, ["se", "lower", "upper"]] = np.nan
+    names = (tuple(population.names[j] for j in each) for each in (collapsed, dependent))
+    table.loc[~population.estimated, ["se", "lower", "upper"]] = np.nan
     return Uncertainty(
-        table, covariance, tuple(table.index[unknown & ~edge & structure.estimated]), *names
+        table, covariance, tuple(table.index[unknown & ~edge & population.estimated]), *names
     )
 
 
 def _curve_null_space(model: Model, maximum: Maximum) -> Array:
-    """Sums of `Surface.directions` (columns) that leave every subject's typical curve as it is.
+    """Sums of the moves of theta (columns) that leave every typical curve as it is.
 
     The information shows these only at the exact maximum; the curve shows them anywhere.
     """
-    structure, size = maximum.structure, len(model.template.params)
+    population, size = maximum.population, len(model.template.params)
     scales, moves = (
-        maximum.surface.scales,
-        maximum.surface.directions[0][: len(structure.owner), : len(structure.owner)],
+        maximum.marginal.scales,
+        maximum.marginal.directions[0][: len(population.owner), : len(population.owner)],
     )
     along, width = scales.directions(np.arange(size))
     step = 1e-2 * maximum.point.steps[:size] * width / scales.width[:size]
@@ -90,33 +90,33 @@ def _curve_null_space(model: Model, maximum: Maximum) -> Array:
     )
     local = np.add.reduceat(slope[:, :, None] * slope[:, None], model.rows.starts)
     # How each move changes each subject's parameters, counted along the curve's own directions.
-    loading = np.linalg.solve(along, structure.loading[:, :size].T)
-    change = (loading * structure.design[:, None]) @ moves
+    loading = np.linalg.solve(along, population.loading[:, :size].T)
+    change = (loading * population.design[:, None]) @ moves
     gram = np.tensordot(change, local @ change, axes=([0, 1], [0, 1]))
     # A prior pins down what the curve cannot.
-    moving = np.setdiff1d(np.flatnonzero(np.diag(gram) > 0), maximum.surface.log_prior.at)
+    moving = np.setdiff1d(np.flatnonzero(np.diag(gram) > 0), maximum.marginal.log_prior.at)
     norm = np.sqrt(np.diag(gram))[moving]
-    strength, axes = np.linalg.eigh(gram[np.ix_(moving, moving)] / norm[:, None] / norm)
-    directions = np.zeros((structure.size, (strength < 1e-10).sum()))
-    directions[moving] = axes[:, strength < 1e-10] / norm[:, None]
+    eigenvalues, axes = np.linalg.eigh(gram[np.ix_(moving, moving)] / norm[:, None] / norm)
+    directions = np.zeros((population.size, (eigenvalues < 1e-10).sum()))
+    directions[moving] = axes[:, eigenvalues < 1e-10] / norm[:, None]
     return directions
 
 
-def _table(structure: Structure, working: Array, se: Array) -> pd.DataFrame:
+def _table(population: PopulationModel, working: Array, se: Array) -> pd.DataFrame:
     """Wald intervals, each on a scale that keeps it within the quantity's range."""
     sides = np.array([[-_Z], [_Z]])
-    first, last = len(structure.owner), len(structure.owner) + len(structure.random)
-    bounds = structure.natural_values(working + sides * se)
+    first, last = len(population.owner), len(population.owner) + len(population.random)
+    bounds = population.natural_values(working + sides * se)
     sd, relative = working[first:last], se[first:last] / working[first:last]
     logged = sd * np.exp(sides * relative)
     bounds[:, first:last] = np.where(relative < 0.5, logged, bounds[:, first:last].clip(min=0))
     corr = working[last:]
     bounds[:, last:] = np.tanh(np.arctanh(corr) + sides * se[last:] / (1 - corr**2))
-    up, down = structure.natural_values(working + np.array([[1e-4], [-1e-4]]) * se)
+    up, down = population.natural_values(working + np.array([[1e-4], [-1e-4]]) * se)
     columns = {
-        "estimate": structure.natural_values(working),
+        "estimate": population.natural_values(working),
         "se": (up - down) / 2e-4,
         "lower": bounds[0],
         "upper": bounds[1],
     }
-    return pd.DataFrame(columns, index=pd.Index(structure.labels, name="quantity"))
+    return pd.DataFrame(columns, index=pd.Index(population.labels, name="quantity"))

@@ -1,1 +1,1 @@
-"""Parameters, templates, residual models, priors and the model that joins them."""
+"""A curve, an observation model and a population model, joined with data."""

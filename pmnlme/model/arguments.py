@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import listing
+from pmnlme.curves.params import Param
 from pmnlme.data.design import Design
 from pmnlme.data.limits import check_candidates, check_size
 from pmnlme.data.table import Data
-from pmnlme.model.inclusion import Inclusion, check_params, for_param, variances
-from pmnlme.model.params import Param
-from pmnlme.model.priors import Priors
-from pmnlme.model.structure import Blocks, Effects, canonical
+from pmnlme.population.inclusion import Inclusion, check_params, for_param, variances
+from pmnlme.population.population_model import Blocks, Effects, canonical
+from pmnlme.population.priors import Priors
+from pmnlme.runtime.messages import listing
 
 
 def by_param(
@@ -126,8 +126,8 @@ def check_rank(param: str, effects: Effects, intercept: bool) -> None:
         )
     values -= values.mean(axis=0) * intercept
     values /= np.linalg.norm(values, axis=0)
-    strength, directions = np.linalg.eigh(values.T @ values)
-    tied = (np.abs(directions[:, strength < 1e-11]) > 1e-4).any(axis=1)
+    eigenvalues, directions = np.linalg.eigh(values.T @ values)
+    tied = (np.abs(directions[:, eigenvalues < 1e-11]) > 1e-4).any(axis=1)
     if tied.any():
         raise ValueError(
             f"The covariates {listing(np.array(effects.labels)[tied])} on {param} are collinear. "

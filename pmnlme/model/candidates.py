@@ -8,12 +8,12 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, chunks
 from pmnlme.data.design import Design
-from pmnlme.model.inclusion import Inclusion, check_params, for_param
 from pmnlme.model.model import Model
-from pmnlme.model.pool import Pool
-from pmnlme.model.structure import Effects
+from pmnlme.population.candidate_matrix import CandidateMatrix
+from pmnlme.population.inclusion import Inclusion, check_params, for_param
+from pmnlme.population.population_model import Effects
+from pmnlme.runtime.arrays import Array, chunks
 
 type Pair = tuple[int, int]  # a parameter, and one of the terms in its pool
 
@@ -23,7 +23,7 @@ class Candidates:
     """A pool for each parameter under selection, and the reason for each candidate left out."""
 
     model: Model
-    pools: Mapping[int, Pool]
+    pools: Mapping[int, CandidateMatrix]
     set_aside: Mapping[str, str]
 
     @classmethod
@@ -33,15 +33,17 @@ class Candidates:
             min_carriers = min(5, -(-model.data.n_subjects // 10))
         if not isinstance(min_carriers, int | np.integer) or min_carriers < 0:
             raise ValueError(f"min_carriers must be a whole number, not {min_carriers!r}.")
-        structure, reasons = model.structure(), dict[str, str]()
-        screened: dict[tuple[Design, bool], Pool] = {}
+        population, reasons = model.population(), dict[str, str]()
+        screened: dict[tuple[Design, bool], CandidateMatrix] = {}
         pools = {}
         for name, design in model.candidate_designs.items():
             if (key := (design, model.params[name].estimate)) not in screened:
                 common = _common(design, min_carriers, reasons)
-                screened[key] = _distinct(Pool.standardise(common, centred=key[1]), reasons)
-            pool, index = screened[key], structure.names.index(name)
-            explained = pool.times(structure.basis(index)) ** 2
+                screened[key] = _distinct(
+                    CandidateMatrix.standardise(common, centred=key[1]), reasons
+                )
+            pool, index = screened[key], population.names.index(name)
+            explained = pool.times(population.basis(index)) ** 2
             inside = explained.sum(axis=1) > (1 - 5e-6) * pool.norms
             known = np.bincount(pool.design.term_of, inside, len(pool)) > 0
             known |= pool.design.terms.isin(list(model.held.get(name, ())))
@@ -133,7 +135,7 @@ def _common(design: Design, least: int, reasons: dict[str, str]) -> Design:
     return design.take(order[carriers[order] >= max(least, 1)])
 
 
-def _distinct(pool: Pool, reasons: dict[str, str]) -> Pool:
+def _distinct(pool: CandidateMatrix, reasons: dict[str, str]) -> CandidateMatrix:
     """One of each set of columns that are equal up to sign, origin and unit: the first by name."""
     single = np.flatnonzero(pool.design.widths == 1)
     rows, subjects = pool.design.bounds[single], pool.matrix.shape[1]

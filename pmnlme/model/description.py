@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from pmnlme.model.defaults import LKJ, SPREAD
-from pmnlme.model.display import Display
-from pmnlme.model.inclusion import for_param
+from pmnlme.population.inclusion import for_param
+from pmnlme.population.priors import LKJ, SPREAD
+from pmnlme.runtime.display import Display
 
 if TYPE_CHECKING:
     from pmnlme.model.model import Model
@@ -58,25 +58,25 @@ def _equation(model: "Model", name: str) -> str:
 
 
 def _priors(model: "Model") -> pd.DataFrame:
-    structure, priors = model.structure(), model.checked_priors
+    population, priors = model.population(), model.checked_priors
     rows = {}
     for at, (label, j) in enumerate(
-        zip(structure.labels, [*structure.owner, *structure.random], strict=False)
+        zip(population.labels, [*population.owner, *population.random], strict=False)
     ):
-        normal = model.params[structure.names[j]].transform == "identity"
+        normal = model.params[population.names[j]].transform == "identity"
         unit, wider = ("2 s", "") if normal else ("1", ", or 2 s if wider")
-        if not structure.estimated[at]:
-            rows[label] = f"held at {structure.held_omega[j]:g}", "every verb"
+        if not population.estimated[at]:
+            rows[label] = f"held at {population.held_omega[j]:g}", "every verb"
         elif label in priors.given:
             rows[label] = str(priors.given[label]), "every verb"
-        elif at < structure.n_typical:
+        elif at < population.n_typical:
             spread = f"{2 * SPREAD:g} s" if normal else f"{SPREAD:g}"
             rows[label] = f"Normal(m, {spread}) on the average {_scaled(model, label)}", "sample"
-        elif at < len(structure.owner):
+        elif at < len(population.owner):
             rows[label] = f"Normal(0, {unit}) per sd of the covariate{wider}", "sample"
         else:
             rows[label] = f"HalfNormal({unit}){wider}", "sample"
-    if len(structure.pairs[0]):
+    if len(population.pairs[0]):
         rows["corr"] = f"LKJ({priors.lkj or LKJ:g})", "every verb" if priors.lkj else "sample"
     for name in model.candidate_designs:
         inclusion, slab = for_param(priors.inclusion, name), for_param(priors.slab, name)

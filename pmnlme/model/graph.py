@@ -11,13 +11,14 @@ from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
 
-from pmnlme.data.cells import Array, listing
+from pmnlme.curves.dosing import Doses
+from pmnlme.curves.params import Param
+from pmnlme.curves.template import Template
+from pmnlme.curves.tracing import tracing
 from pmnlme.data.rows import Rows
-from pmnlme.model.dosing import Doses
-from pmnlme.model.params import Param
-from pmnlme.model.residual import Residual
-from pmnlme.model.template import Template
-from pmnlme.model.tracing import tracing
+from pmnlme.observations.residual import ObservationModel
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 type Inputs = Mapping[str, TensorVariable]
 
@@ -88,7 +89,12 @@ def trace_curve(
 
 
 def trace_logp(
-    residual: Residual, inputs: Inputs, y: Any, curve: Any, values: Mapping[str, Any], rows: Rows
+    residual: ObservationModel,
+    inputs: Inputs,
+    y: Any,
+    curve: Any,
+    values: Mapping[str, Any],
+    rows: Rows,
 ) -> TensorVariable:
     """The log-probability of each observation, with only the censoring terms that `rows` need."""
     side = inputs["censored"][:, None] if rows.censored.any() else None
@@ -112,7 +118,7 @@ class Graph:
 class Graphs:
     """The curve at each observation and the log-likelihood of each subject, free of any data."""
 
-    def __init__(self, template: Template, residual: Residual, rows: Rows) -> None:
+    def __init__(self, template: Template, residual: ObservationModel, rows: Rows) -> None:
         self._inputs = inputs = {
             name: pt.tensor(name, dtype=values.dtype, shape=(None,) * values.ndim)
             for name, values in arrays(rows).items()

@@ -9,21 +9,23 @@ from typing import Any, Self
 import cloudpickle
 import numpy as np
 
-from pmnlme.data.cells import Array, listing
+from pmnlme.curves.params import Param
+from pmnlme.curves.template import Template
 from pmnlme.data.curve_columns import with_columns
 from pmnlme.data.design import Design
 from pmnlme.data.rows import Rows
 from pmnlme.data.table import Data
 from pmnlme.model import arguments
-from pmnlme.model.compiled import Density, Evaluator
 from pmnlme.model.description import describe
+from pmnlme.model.evaluator import Density, Evaluator
 from pmnlme.model.graph import Graphs
-from pmnlme.model.params import Param
-from pmnlme.model.priors import Priors
-from pmnlme.model.residual import Gaussian, Residual
 from pmnlme.model.starts import Pooled, check_start, find_starts
-from pmnlme.model.structure import Blocks, Effects, Structure
-from pmnlme.model.template import Template
+from pmnlme.observations.gaussian import Gaussian
+from pmnlme.observations.residual import ObservationModel
+from pmnlme.population.population_model import Blocks, Effects, PopulationModel
+from pmnlme.population.priors import Priors
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 type Terms = Iterable[str] | Mapping[str, float | None]
 
@@ -60,11 +62,11 @@ class Model:
     _: KW_ONLY
     covariates: Mapping[str, Terms] | None = None
     candidates: Mapping[str, Iterable[str]] | None = None
-    residual: str | Residual = "additive"
+    residual: str | ObservationModel = "additive"
     covariance: str | Sequence[Sequence[str]] = "diagonal"
     priors: Mapping[str, Any] | None = None
 
-    observation: Residual = field(init=False)
+    observation: ObservationModel = field(init=False)
     params: Mapping[str, Param] = field(init=False)  # the curve's, then the residual's
     blocks: Blocks = field(init=False)
     designs: Mapping[str, Design] = field(init=False)  # the always-in terms, held ones included
@@ -78,7 +80,11 @@ class Model:
     def __post_init__(self) -> None:
         if not isinstance(self.template, Template) or not isinstance(self.data, Data):
             raise ValueError("Model takes a Template, made with @template, and then a Data.")
-        residual = self.residual if isinstance(self.residual, Residual) else Gaussian(self.residual)
+        residual = (
+            self.residual
+            if isinstance(self.residual, ObservationModel)
+            else Gaussian(self.residual)
+        )
         if not self.template.params:
             raise ValueError(f"{self.template.name} has no parameter: give an argument a Param.")
         if clash := set(residual.params) & set(self.template.params):
@@ -173,16 +179,18 @@ class Model:
         }
         return curve, self.observation.random(curve, values, rng)
 
-    def structure(
+    def population(
         self,
         added: Sequence[Effects] = (),
         blocks: Blocks | None = None,
         designs: Mapping[str, Design] | None = None,
-    ) -> Structure:
+    ) -> PopulationModel:
         """The population model, with more effects or other random effects if given."""
         offset, effects = self.effects(designs or self.designs, self.data.n_subjects)
         ordered = sorted([*effects, *added], key=lambda effect: effect.param)
-        return Structure(self.params, offset, ordered, self.blocks if blocks is None else blocks)
+        return PopulationModel(
+            self.params, offset, ordered, self.blocks if blocks is None else blocks
+        )
 
     def effects(self, designs: Mapping[str, Design], count: int) -> tuple[Array, list[Effects]]:
         """The known part of each subject's working values, and the estimated effects."""
@@ -215,7 +223,7 @@ class Model:
         listed = arguments.by_param("candidates", self.candidates, self.template.params)
         candidates = arguments.read_candidates(listed, data)
         priors = arguments.read_priors(
-            self.priors, self.params, self.structure().estimated_labels, candidates
+            self.priors, self.params, self.population().estimated_labels, candidates
         )
         self._set(candidates={name: each.terms for name, each in candidates.items()})
         self._set(

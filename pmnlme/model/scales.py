@@ -1,20 +1,16 @@
-"""Lengths and directions in the parameters, measured from the data.
+"""Measure the lengths and ridges of the parameters from the data."""
 
-Steps, tolerances and first guesses at Omega are all taken from here, so that a fit depends on
-neither the unit nor the origin of a parameter or of time.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from pmnlme.data.cells import Array
-from pmnlme.model.compiled import Density
-from pmnlme.model.params import Param
+from pmnlme.curves.params import Param
+from pmnlme.model.differences import curve_jacobian
+from pmnlme.model.evaluator import Density
 from pmnlme.model.starts import sample_subjects
-from pmnlme.model.stencil import curve_jacobian
+from pmnlme.population.scales import Scales
+from pmnlme.runtime.arrays import Array
 
 _WIDTH = 1.5  # residual standard deviations by which one width moves the curve
 # A parameter lies on a ridge if the others can mimic all but this share of its effect on the
@@ -22,97 +18,53 @@ _WIDTH = 1.5  # residual standard deviations by which one width moves the curve
 _RIDGE, _ROUNDING = 0.1, 1e-9
 
 
-@dataclass(frozen=True)
-class Scales:
-    """Lengths on each parameter's working scale.
+def measure_scales(params: Mapping[str, Param], density: Density, at: Array) -> Scales:
+    """Lengthen a move from `at` until it shifts the curve by more than the residual."""
+    sample, per_subject = (
+        density.take(sample_subjects(density.rows)),
+        density.rows.counts.mean(),
+    )
+    free = np.array([param.transform == "identity" for param in params.values()])
+    ladder = 4.0 ** (np.arange(-8, 7) if free.any() else np.arange(-6, 1))
+    # A transformed parameter has no unit, so its ladder ends at 1.
+    scale = np.where(free, np.where(at == 0, 1.0, np.abs(at)), 1 / ladder[-1])
+    length, pending = np.where(free, scale, 1.0), np.arange(len(at))
+    for _ in range(4):
+        moves = (np.diag(scale)[:, pending, None] * ladder).reshape(len(at), -1)
+        points = at[:, None] + np.hstack([moves, -moves, np.zeros((len(at), 1))])
+        values = sample(np.repeat(points[:, None], len(sample.rows.counts), axis=1))
+        rung, too_short, too_long = _crossing(values, len(pending), _WIDTH**2 * per_subject)
+        too_short &= free[pending]
+        length[pending] = np.where(too_short, length[pending], scale[pending] * ladder[0] * rung)
+        # A start says nothing of the units if it is zero or far off, so the ladder moves on.
+        scale[pending] *= np.where(too_long, 4.0**2 * ladder[0] / ladder[-1], 4.0**12)
+        if not len(pending := pending[too_short | too_long]):
+            break
+    width = np.where(free, length, np.minimum(1.0, 4 * length))
+    return Scales(length / (_WIDTH * np.sqrt(per_subject)), width, np.diag(1 / width))
 
-    `unit` is a move that one subject's data just notice. `width` is a generous guess at the
-    spread between subjects, and the longest move that an update may make. A move ``d`` of several
-    parameters is ``|root @ d|`` widths long. `root` is diagonal unless they lie on a ridge, as an
-    intercept and a slope do when time is in calendar years.
-    """
 
-    unit: Array
-    width: Array
-    root: Array
-
-    @classmethod
-    def measure(cls, params: Mapping[str, Param], density: Density, at: Array) -> Self:
-        """Lengthen a move from `at` until it shifts the curve by more than the residual."""
-        sample, per_subject = (
-            density.take(sample_subjects(density.rows)),
-            density.rows.counts.mean(),
-        )
-        free = np.array([param.transform == "identity" for param in params.values()])
-        ladder = 4.0 ** (np.arange(-8, 7) if free.any() else np.arange(-6, 1))
-        # A transformed parameter has no unit, so its ladder ends at 1.
-        scale = np.where(free, np.where(at == 0, 1.0, np.abs(at)), 1 / ladder[-1])
-        length, pending = np.where(free, scale, 1.0), np.arange(len(at))
-        for _ in range(4):
-            moves = (np.diag(scale)[:, pending, None] * ladder).reshape(len(at), -1)
-            points = at[:, None] + np.hstack([moves, -moves, np.zeros((len(at), 1))])
-            values = sample(np.repeat(points[:, None], len(sample.rows.counts), axis=1))
-            rung, too_short, too_long = _crossing(values, len(pending), _WIDTH**2 * per_subject)
-            too_short &= free[pending]
-            length[pending] = np.where(
-                too_short, length[pending], scale[pending] * ladder[0] * rung
-            )
-            # A start says nothing of the units if it is zero or far off, so the ladder moves on.
-            scale[pending] *= np.where(too_long, 4.0**2 * ladder[0] / ladder[-1], 4.0**12)
-            if not len(pending := pending[too_short | too_long]):
-                break
-        width = np.where(free, length, np.minimum(1.0, 4 * length))
-        return cls(length / (_WIDTH * np.sqrt(per_subject)), width, np.diag(1 / width))
-
-    def with_ridges(self, curve: Callable[[Array], Array], at: Array) -> Self:
-        """The same, knowing the straight ridges of a pooled curve whose parameters are `at`."""
-        size, root = len(at), self.root.copy()
-        jacobian = curve_jacobian(curve, at[:, None], 1e-3 * self.unit[:size])[0]
-        norm, kept = np.linalg.norm(jacobian, axis=0), list[int]()
-        for j in np.flatnonzero(norm).tolist():
-            mimic = np.linalg.lstsq(jacobian[:, kept] / norm[kept], jacobian[:, j])[0] / norm[kept]
-            left = jacobian[:, j] - jacobian[:, kept] @ mimic
-            share = np.linalg.norm(left) / norm[j]
-            if share < _ROUNDING:
-                continue
-            if share < _RIDGE:
-                move = np.eye(size)[j]
-                move[kept] = -mimic
-                length = self.width[j] / share
-                here, there = curve(np.column_stack([at, at + length * move])).T
-                if np.linalg.norm(there - here - length * left) < 0.5 * self.width[j] * norm[j]:
-                    root[:, j] = root[:, kept] @ mimic
-                    root[j, j] = 1 / length
-            kept.append(j)
-        return replace(self, root=root)
-
-    @property
-    def has_ridge(self) -> bool:
-        """Whether any parameters must move together."""
-        return bool(np.count_nonzero(self.root) > len(self.root))
-
-    def directions(self, params: Sequence[int] | Array) -> tuple[Array, Array]:
-        """Unrelated moves of these parameters (columns), and how many of each make one width.
-
-        Each moves its own parameter by 1, and those listed before it so as to follow any ridge.
-        """
-        if not self.has_ridge or not len(params):
-            return np.eye(len(params)), self.width[params]
-        triangle = np.linalg.qr(self.root[:, params], mode="r")
-        return np.linalg.inv(triangle / np.diag(triangle)[:, None]), 1 / np.abs(np.diag(triangle))
-
-    def within(self, groups: Sequence[Array], params: Array) -> tuple[Array, Array]:
-        """`directions` for entries that stand for `params`, and move together only in `groups`."""
-        moves, width = np.eye(len(params)), self.width[params]
-        for group in groups if self.has_ridge else ():
-            moves[np.ix_(group, group)], width[group] = self.directions(params[group])
-        return moves, width
-
-    def steps(self, curvature: Array | None = None) -> Array:
-        """Steps for `differences`, given the typical second derivative where it is known."""
-        if curvature is None:
-            return 0.01 * self.unit
-        return 0.01 / np.sqrt(np.abs(curvature) + 1 / self.width**2)
+def with_ridges(scales: Scales, curve: Callable[[Array], Array], at: Array) -> Scales:
+    """The scales, knowing the straight ridges of a pooled curve whose parameters are `at`."""
+    size, root = len(at), scales.root.copy()
+    jacobian = curve_jacobian(curve, at[:, None], 1e-3 * scales.unit[:size])[0]
+    norm, kept = np.linalg.norm(jacobian, axis=0), list[int]()
+    for j in np.flatnonzero(norm).tolist():
+        mimic = np.linalg.lstsq(jacobian[:, kept] / norm[kept], jacobian[:, j])[0] / norm[kept]
+        left = jacobian[:, j] - jacobian[:, kept] @ mimic
+        share = np.linalg.norm(left) / norm[j]
+        if share < _ROUNDING:
+            continue
+        if share < _RIDGE:
+            move = np.eye(size)[j]
+            move[kept] = -mimic
+            length = scales.width[j] / share
+            here, there = curve(np.column_stack([at, at + length * move])).T
+            if np.linalg.norm(there - here - length * left) < 0.5 * scales.width[j] * norm[j]:
+                root[:, j] = root[:, kept] @ mimic
+                root[j, j] = 1 / length
+        kept.append(j)
+    return replace(scales, root=root)
 
 
 def _crossing(values: Array, count: int, wanted: float) -> tuple[Array, Array, Array]:

@@ -6,14 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, listing
+from pmnlme.curves.template import Template
 from pmnlme.data.doses import AMOUNT, TIME
 from pmnlme.data.rows import Rows
 from pmnlme.data.table import Data
-from pmnlme.model.compiled import Density, Evaluator
+from pmnlme.model.evaluator import Density, Evaluator
 from pmnlme.model.graph import Graphs
-from pmnlme.model.residual import Residual
-from pmnlme.model.template import Template
+from pmnlme.observations.residual import ObservationModel
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 _POOLED_ROWS = 400
 
@@ -28,7 +29,7 @@ def sample_subjects(rows: Rows) -> Array:
 class Pooled:
     """The fit of one curve to a sample of the subjects, with the residual set from its errors."""
 
-    def __init__(self, graphs: Graphs, residual: Residual, rows: Rows) -> None:
+    def __init__(self, graphs: Graphs, residual: ObservationModel, rows: Rows) -> None:
         self.subjects = sample_subjects(rows)
         self.rows, self.residual = rows.take(self.subjects), residual
         self._curve = Evaluator(graphs.curve, self.rows, compiled=False)
@@ -132,7 +133,9 @@ def _profiles(rows: Rows) -> pd.DataFrame:
     return pd.DataFrame({**dosing, **rows.columns, **basics})
 
 
-def check_start(graphs: Graphs, residual: Residual, data: Data, rows: Rows, phi: Array) -> None:
+def check_start(
+    graphs: Graphs, residual: ObservationModel, data: Data, rows: Rows, phi: Array
+) -> None:
     """Refuse a model that cannot describe the data at `phi`, of shape (param, subject, 1)."""
 
     def refuse(where: Array, problem: str) -> None:

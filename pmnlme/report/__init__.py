@@ -1,1 +1,1 @@
-"""Tables, predictions, plots and storage."""
+"""Tables, predictions and plots."""

@@ -10,14 +10,14 @@ import xarray as xr
 from scipy.special import ndtri
 
 from pmnlme.bayes.posterior import same_draws
-from pmnlme.data.cells import Array, ranges
 from pmnlme.data.doses import TIME
 from pmnlme.data.rows import Rows
-from pmnlme.likelihood.population import Population
-from pmnlme.likelihood.tree import observations, plain
+from pmnlme.likelihood.labelled import observations, plain
+from pmnlme.model.estimates import Estimates
 from pmnlme.model.model import Detached, Model
-from pmnlme.model.running import running
-from pmnlme.report.results import Estimate, estimate, is_posterior, new_effects, origin
+from pmnlme.report.results import ResultView, estimate, is_posterior, new_effects, origin
+from pmnlme.runtime.arrays import Array, ranges
+from pmnlme.runtime.running import running
 
 SOURCE = "source_posterior"  # among a file's stored groups, the draws behind the others
 _GRID = 120  # points on each curve
@@ -45,7 +45,7 @@ def _stored_or(result: Any, group: str, compute: Any) -> xr.Dataset:
 def checks(result: Any) -> xr.Dataset:
     """Predictions, residuals, random effects and simulated data sets. The seed is fixed."""
 
-    def compute(found: Estimate) -> xr.Dataset:
+    def compute(found: ResultView) -> xr.Dataset:
         model, rows, rng = found.model, found.model.rows, np.random.default_rng(0)
         mean, count = found.point.mean(), int(np.clip(3_000_000 // model.data.n_obs, 200, 1000))
         typical, own = model.curve(rows)(np.vstack([mean, mean + found.eta]).T).T
@@ -54,12 +54,12 @@ def checks(result: Any) -> xr.Dataset:
             for j, name in enumerate(model.params)
             if name in model.observation.params
         }
-        population = found.draws(count, rng)[0] if is_posterior(result) else found.point
+        estimates = found.draws(count, rng)[0] if is_posterior(result) else found.point
         size = len(rows.time)
         kept = np.empty((np.clip(_KEPT // size, _FEWEST, count), size), np.float32)
         iwres, errors = np.empty((2, size))
         low, high = (rows.censor(np.full(size, end))[0] for end in (-np.inf, np.inf))
-        for at, part, simulated in _simulations(model, population, count, rng):
+        for at, part, simulated in _simulations(model, estimates, count, rng):
             kept[:, at] = simulated[: len(kept)]
             flags = (simulated < low[at]).astype(np.int8) - (simulated > high[at])
             errors[at] = npde(part, simulated, flags, model.observation.discrete, rng)
@@ -80,7 +80,7 @@ def checks(result: Any) -> xr.Dataset:
             )
             .assign(
                 simulated=(("replicate", "obs"), kept),
-                eta=(("subject", "param"), found.eta[:, model.structure().random]),
+                eta=(("subject", "param"), found.eta[:, model.population().random]),
                 terms=("term", np.array(list(dict.fromkeys(terms)), dtype=object)),
             )
             .assign_coords(
@@ -93,13 +93,13 @@ def checks(result: Any) -> xr.Dataset:
 
 
 def _simulations(
-    model: Model, population: Population, count: int, rng: np.random.Generator
+    model: Model, estimates: Estimates, count: int, rng: np.random.Generator
 ) -> Iterator[tuple[Array, Rows, Array]]:
     """`count` data sets of new subjects, a block at a time: its row numbers, rows and responses."""
-    rows, mean, step = model.rows, population.mean(), _BLOCK // count
+    rows, mean, step = model.rows, estimates.mean(), _BLOCK // count
     ends = np.flatnonzero(np.diff(rows.starts // step)) + 1
     for subjects in np.split(np.arange(len(rows.starts)), ends):
-        phi = mean[:, subjects] + new_effects(population, len(subjects), count, rng)
+        phi = mean[:, subjects] + new_effects(estimates, len(subjects), count, rng)
         block, numbers = rows.take(subjects), rows.rows_of(subjects)
         # Only a subject with too many rows for `npde` to decorrelate reaches past the first cut.
         for at in np.split(np.arange(len(numbers)), np.arange(step + count, len(numbers), step)):
@@ -127,7 +127,7 @@ def finely_drawn(rows: Rows) -> Array:
 def curves(result: Any, subjects: Array | None = None) -> xr.Dataset:
     """The population and individual curves of each period, on a grid that takes in its rows."""
 
-    def compute(found: Estimate) -> xr.Dataset:
+    def compute(found: ResultView) -> xr.Dataset:
         rows, fine = found.model.rows, subjects
         if fine is None:
             fine = finely_drawn(rows)

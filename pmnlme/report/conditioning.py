@@ -5,17 +5,18 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, listing
 from pmnlme.data.rows import Rows
 from pmnlme.likelihood.individuals import Individuals
 from pmnlme.likelihood.modes import integrate
-from pmnlme.likelihood.population import Population
-from pmnlme.model.compiled import Density
+from pmnlme.model.estimates import Estimates
+from pmnlme.model.evaluator import Density
 from pmnlme.model.graph import Graphs
 from pmnlme.report.targets import Targets
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 
-def condition(point: Population, targets: Targets, mean: Array) -> tuple[Array, Individuals | None]:
+def condition(point: Estimates, targets: Targets, mean: Array) -> tuple[Array, Individuals | None]:
     """The subjects that come with new responses, and their distributions at the estimates.
 
     A subject of the fit keeps its fitted responses, under the doses and covariates that they had.

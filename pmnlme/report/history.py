@@ -11,9 +11,11 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, listing, to_labels, to_numbers
+from pmnlme.data.columns import to_labels, to_numbers
 from pmnlme.data.events import DOSE_COLUMNS, EVENT_COLUMNS, Events, event_names
 from pmnlme.data.table import Data
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import chunks, listing
 from pmnlme.data.genotypes import Genotypes
 from pmnlme.data.table import Data
-from pmnlme.likelihood.population import Population
+from pmnlme.model.estimates import Estimates
 from pmnlme.model.model import Model
-from pmnlme.model.running import Seed, running
 from pmnlme.report.conditioning import condition
 from pmnlme.report.results import estimate, is_posterior, new_effects
 from pmnlme.report.targets import Targets
+from pmnlme.runtime.arrays import chunks
+from pmnlme.runtime.messages import listing
+from pmnlme.runtime.running import Seed, running
 
 _INTERVALS = ("confidence", "prediction", None)
 
@@ -77,11 +78,11 @@ def predict(
         if interval is None:
             return targets.frame(**columns)
 
-        population, fitted = found.draws(draws, rng)
-        phi = population.mean(targets.covariates)
+        estimates, fitted = found.draws(draws, rng)
+        phi = estimates.mean(targets.covariates)
         if level == "individual" or interval == "prediction":
             # Each interval is about one subject, so all can share their random numbers.
-            effects = np.repeat(new_effects(population, 1, draws, rng), len(known), axis=1)
+            effects = np.repeat(new_effects(estimates, 1, draws, rng), len(known), axis=1)
             if level == "individual":
                 effects[:, known] = fitted[:, targets.known[known]]
                 if own is not None:
@@ -135,13 +136,13 @@ def simulate(
     rng = np.random.default_rng(random_seed)
     with running(progressbar):
         if params is not None:
-            population = Population.from_values(result, params)
+            estimates = Estimates.from_values(result, params)
         else:
             found = estimate(result)
-            population = found.draws(replicates, rng)[0] if is_posterior(result) else found.point
-        model, targets = population.model, Targets.read(population, data)
-        phi = population.mean(targets.covariates) + new_effects(
-            population, len(targets.known), replicates, rng
+            estimates = found.draws(replicates, rng)[0] if is_posterior(result) else found.point
+        model, targets = estimates.model, Targets.read(estimates, data)
+        phi = estimates.mean(targets.covariates) + new_effects(
+            estimates, len(targets.known), replicates, rng
         )
         response, flags = targets.rows.censor(model.draw(targets.rows, phi, rng)[1], model.rows)
     records, names = targets.records, (data if isinstance(data, Data) else model.data).names

@@ -8,13 +8,15 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.data.alleles import align
-from pmnlme.data.cells import Array, column_of, listing, tidy, to_labels, to_numbers
+from pmnlme.data.columns import column_of, tidy, to_labels, to_numbers
 from pmnlme.data.covariates import take_alleles, text_columns
 from pmnlme.data.event_reader import plain_header
 from pmnlme.data.events import EVENT_COLUMNS, Events, check_flags, event_names
 from pmnlme.data.labels import fold, recode
 from pmnlme.data.missing import with_numbers
 from pmnlme.data.table import Data
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from pmnlme.bayes.posterior import origin_of, population_of, subject_draws
-from pmnlme.data.cells import Array
-from pmnlme.likelihood.population import Population
 from pmnlme.likelihood.result import Fit
+from pmnlme.model.estimates import Estimates
 from pmnlme.model.model import Detached, Model, attached
+from pmnlme.runtime.arrays import Array
 from pmnlme.selection.result import Selection
 
 
@@ -33,15 +33,15 @@ def origin(result: Any) -> Model | Detached:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class ResultView:
     """The population's parameters and the subjects' random effects (subject, param).
 
     `draws(count, rng)` gives that many sets of both, which carry their uncertainty.
     """
 
-    point: Population
+    point: Estimates
     eta: Array
-    draws: Callable[[int, np.random.Generator], tuple[Population, Array]]
+    draws: Callable[[int, np.random.Generator], tuple[Estimates, Array]]
 
     @property
     def model(self) -> Model:
@@ -49,7 +49,7 @@ class Estimate:
         return self.point.model
 
 
-def estimate(result: Any) -> Estimate:
+def estimate(result: Any) -> ResultView:
     """From a fit: the maximum and conditional modes. From a posterior: its means."""
     model = attached(origin(result))
     if is_posterior(result):
@@ -57,43 +57,39 @@ def estimate(result: Any) -> Estimate:
     return _from_fit(result.best if isinstance(result, Selection) else result)
 
 
-def _from_fit(fit: Fit) -> Estimate:
+def _from_fit(fit: Fit) -> ResultView:
     own = fit.conditional
 
-    def draws(count: int, rng: np.random.Generator) -> tuple[Population, Array]:
+    def draws(count: int, rng: np.random.Generator) -> tuple[Estimates, Array]:
         theta = rng.multivariate_normal(fit.theta, fit.covariance, count, check_valid="ignore")
-        population = Population.from_theta(fit.model, fit.order, theta)
+        estimates = Estimates.from_theta(fit.model, fit.order, theta)
         noise = rng.standard_normal((len(own.factor), own.factor.shape[2], count))
-        moved = own.factor @ noise - own.pull @ (population.mean() - own.expected).transpose(
-            1, 2, 0
-        )
-        return population, own.centre - own.expected + moved.transpose(2, 0, 1)
+        moved = own.factor @ noise - own.pull @ (estimates.mean() - own.expected).transpose(1, 2, 0)
+        return estimates, own.centre - own.expected + moved.transpose(2, 0, 1)
 
-    return Estimate(
-        Population.from_theta(fit.model, fit.order, fit.theta[None]), own.mode - own.expected, draws
+    return ResultView(
+        Estimates.from_theta(fit.model, fit.order, fit.theta[None]), own.mode - own.expected, draws
     )
 
 
-def _from_posterior(idata: Any, model: Model) -> Estimate:
-    population, random = population_of(idata, model), model.structure().random
+def _from_posterior(idata: Any, model: Model) -> ResultView:
+    estimates, random = population_of(idata, model), model.population().random
 
-    def draws(count: int, rng: np.random.Generator) -> tuple[Population, Array]:
-        sets = rng.choice(len(population), count, replace=count > len(population))
-        batches = [phi - mean for _, mean, phi in subject_draws(idata, population, sets)]
-        return population.take(sets), np.concatenate(batches)
+    def draws(count: int, rng: np.random.Generator) -> tuple[Estimates, Array]:
+        sets = rng.choice(len(estimates), count, replace=count > len(estimates))
+        batches = [phi - mean for _, mean, phi in subject_draws(idata, estimates, sets)]
+        return estimates.take(sets), np.concatenate(batches)
 
-    chol = np.zeros_like(population.chol[:1])
+    chol = np.zeros_like(estimates.chol[:1])
     chol[0, random] = np.linalg.cholesky(
-        (population.chol[:, random] @ population.chol[:, random].mT).mean(axis=0)
+        (estimates.chol[:, random] @ estimates.chol[:, random].mT).mean(axis=0)
     )
-    beta = csr_array(population.beta.mean(axis=0)[None])
-    point = replace(population, typical=population.typical.mean(axis=0)[None], beta=beta, chol=chol)
-    eta = sum((phi - mean).sum(axis=0) for _, mean, phi in subject_draws(idata, population))
-    return Estimate(point, np.asarray(eta) / len(population), draws)
+    beta = csr_array(estimates.beta.mean(axis=0)[None])
+    point = replace(estimates, typical=estimates.typical.mean(axis=0)[None], beta=beta, chol=chol)
+    eta = sum((phi - mean).sum(axis=0) for _, mean, phi in subject_draws(idata, estimates))
+    return ResultView(point, np.asarray(eta) / len(estimates), draws)
 
 
-def new_effects(
-    population: Population, subjects: int, count: int, rng: np.random.Generator
-) -> Array:
+def new_effects(estimates: Estimates, subjects: int, count: int, rng: np.random.Generator) -> Array:
     """Random effects of new subjects (count, subject, param), from one set or from `count`."""
-    return rng.standard_normal((count, subjects, population.chol.shape[2])) @ population.chol.mT
+    return rng.standard_normal((count, subjects, estimates.chol.shape[2])) @ estimates.chol.mT

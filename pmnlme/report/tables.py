@@ -78,7 +78,7 @@ def inclusion_probabilities(result: Any) -> pd.Series:
     if isinstance(result, Selection) and result.inclusion is not None:
         return result.inclusion.copy()
     if is_posterior(result) and "inclusion" in result.children:
-        from pmnlme.selection.tree import probabilities
+        from pmnlme.selection.labelled import probabilities
 
         return probabilities(result["inclusion"], Counts(result).probabilities(), POSTERIOR_KIND)
     if is_posterior(result):  # from pm.sample on a generated model
@@ -106,7 +106,7 @@ def inclusion_groups(idata: Any) -> pd.DataFrame:
     A group is a likely candidate and those correlated with it at 0.8 or more. ``chain_range`` is
     the largest difference between two chains. A slice keeps the groups of the whole run.
     """
-    from pmnlme.likelihood.tree import dataset_to_frame
+    from pmnlme.likelihood.labelled import dataset_to_frame
 
     return _counts(idata).groups(dataset_to_frame(idata["groups"]))
 

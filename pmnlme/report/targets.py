@@ -6,13 +6,13 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, listing, sort_labels, to_numbers
+from pmnlme.data.columns import sort_labels, to_numbers
 from pmnlme.data.covariates import Covariates
 from pmnlme.data.events import DOSE_COLUMNS, EVENT_COLUMNS, event_names
 from pmnlme.data.genotypes import Genotypes
 from pmnlme.data.rows import Rows
 from pmnlme.data.table import Data
-from pmnlme.likelihood.population import Population
+from pmnlme.model.estimates import Estimates
 from pmnlme.model.model import Model
 from pmnlme.report.history import (
     Records,
@@ -22,6 +22,8 @@ from pmnlme.report.history import (
     with_every_route,
 )
 from pmnlme.report.request import Request
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,10 @@ class Targets:
 
     @classmethod
     def read(
-        cls, population: Population, new: Data | pd.DataFrame | Genotypes | None, times: Any = None
+        cls, estimates: Estimates, new: Data | pd.DataFrame | Genotypes | None, times: Any = None
     ) -> Self:
         """The fitted rows, new data or a new table; at `times` for each subject if given."""
-        model, old = population.model, population.model.data
+        model, old = estimates.model, estimates.model.data
         if new is None and times is None:
             every, subjects = np.arange(old.n_obs), np.arange(old.n_subjects)
             places = old.table.index, old.covariates.records, old.observed
@@ -57,7 +59,7 @@ class Targets:
             times = to_numbers(pd.Series(np.atleast_1d(times), name="times"))
             if not len(times) or np.isnan(times).any():
                 raise ValueError("times must hold numbers.")
-        chosen = [name for each in population.designs.values() for name in each.columns_read]
+        chosen = [name for each in estimates.designs.values() for name in each.columns_read]
         wanted = list(dict.fromkeys([*model.columns_read, *chosen]))
         dose = [str(old.names["dose"])] if old.names["dose"] else []
         if new is None:

@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmnlme.data.cells import Array, sort_labels, to_labels
+from pmnlme.data.columns import sort_labels, to_labels
 from pmnlme.data.table import Data
 from pmnlme.data.terms import Term
 from pmnlme.report.checks import checks
 from pmnlme.report.results import origin
+from pmnlme.runtime.arrays import Array
 
 STATISTICS = ("5%", "50%", "95%", "censored")
 

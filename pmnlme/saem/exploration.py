@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from pmnlme.data.cells import Array
+from pmnlme.model.differences import curve_jacobian
 from pmnlme.model.model import Model
-from pmnlme.model.scales import Scales
 from pmnlme.model.starts import Pooled
-from pmnlme.model.stencil import curve_jacobian
+from pmnlme.population.scales import Scales
+from pmnlme.runtime.arrays import Array
 from pmnlme.saem.pooled_search import PooledSearch
 
 _HOPELESS = 1.0  # the log-likelihood for each observation by which a start may trail the best

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmnlme.data.cells import Array
-from pmnlme.model.compiled import Density
-from pmnlme.model.running import Progress
-from pmnlme.model.scales import Scales
-from pmnlme.model.structure import Structure
+from pmnlme.model.evaluator import Density
+from pmnlme.population.population_model import PopulationModel
+from pmnlme.population.scales import Scales
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.running import Progress
 from pmnlme.saem.maximization import LinearUpdate, NewtonUpdate, Prior
 from pmnlme.saem.schedule import Schedule
 from pmnlme.saem.simulation import Chains
@@ -36,7 +36,7 @@ class Trace:
 
 def run_saem(
     density: Density,
-    structure: Structure,
+    population: PopulationModel,
     scales: Scales,
     start: State,
     n_curve: int,
@@ -46,15 +46,15 @@ def run_saem(
     schedule: Schedule = Schedule(),  # noqa: B008 (frozen)
 ) -> tuple[State, Trace]:
     """Simulate, approximate and maximise until the iterates settle."""
-    random, subjects = structure.random, len(structure.design)
-    linear, newton = LinearUpdate(structure, scales), NewtonUpdate(structure, scales, n_curve)
+    random, subjects = population.random, len(population.design)
+    linear, newton = LinearUpdate(population, scales), NewtonUpdate(population, scales, n_curve)
     coef, omega = start.coef.copy(), start.omega
-    phi = structure.mean(coef)
+    phi = population.mean(coef)
     phi[..., random] = start.first
     chains = Chains(density, random, phi, start.variance, scales.directions(random)[0], rng)
 
     def current_mean() -> Array:
-        mean = structure.mean(coef)[..., random]
+        mean = population.mean(coef)[..., random]
         return mean if prior is None else mean + prior.effects
 
     mean, burn_in, stationary, settled = current_mean(), None, False, True

@@ -4,10 +4,10 @@ from typing import Protocol
 
 import numpy as np
 
-from pmnlme.data.cells import Array
-from pmnlme.model.scales import Scales
-from pmnlme.model.stencil import differences
-from pmnlme.model.structure import Structure, raise_variances
+from pmnlme.model.differences import differences
+from pmnlme.population.population_model import PopulationModel, raise_variances
+from pmnlme.population.scales import Scales
+from pmnlme.runtime.arrays import Array
 from pmnlme.saem.simulation import Chains
 
 
@@ -25,16 +25,16 @@ class Prior(Protocol):
 class LinearUpdate:
     """Closed forms for the parameters with a random effect: least squares, then Omega."""
 
-    def __init__(self, structure: Structure, scales: Scales) -> None:
-        random = structure.random
-        self._moves = structure.effect_directions(scales)[0]
+    def __init__(self, population: PopulationModel, scales: Scales) -> None:
+        random = population.random
+        self._moves = population.effect_directions(scales)[0]
         self._back, self._floor = np.linalg.inv(self._moves), 1e-8 * scales.unit[random] ** 2
-        self.which = np.flatnonzero(np.isin(structure.owner, random))
-        self.owner = np.searchsorted(random, structure.owner[self.which])
-        self._design = structure.design[:, self.which]
+        self.which = np.flatnonzero(np.isin(population.owner, random))
+        self.owner = np.searchsorted(random, population.owner[self.which])
+        self._design = population.design[:, self.which]
         self._gram = self._design.T @ self._design
-        self._held = structure.held_omega[random]
-        self._pattern = structure.pattern[np.ix_(random, random)]
+        self._held = population.held_omega[random]
+        self._pattern = population.pattern[np.ix_(random, random)]
 
     def coefficient_step(self, residual: Array, precision: Array) -> Array:
         """The generalised least squares fit of `residual` (run, subject, effect)."""
@@ -70,15 +70,18 @@ class NewtonUpdate:
 
     _FRACTIONS = (1.0, 0.25, 0.05)
 
-    def __init__(self, structure: Structure, scales: Scales, n_curve: int) -> None:
-        self.which = np.flatnonzero(~np.isin(structure.owner, structure.random))
-        self._params, self._owner = np.unique(structure.owner[self.which], return_inverse=True)
-        self._design, self._loading = structure.design[:, self.which], structure.loading[self.which]
-        self._width = scales.width[structure.owner[self.which]]
-        self._annealed = (structure.owner[self.which] >= n_curve) & (
-            self.which < structure.n_typical
+    def __init__(self, population: PopulationModel, scales: Scales, n_curve: int) -> None:
+        self.which = np.flatnonzero(~np.isin(population.owner, population.random))
+        self._params, self._owner = np.unique(population.owner[self.which], return_inverse=True)
+        self._design, self._loading = (
+            population.design[:, self.which],
+            population.loading[self.which],
         )
-        self._axes = np.eye(len(structure.names))[:, self._params]
+        self._width = scales.width[population.owner[self.which]]
+        self._annealed = (population.owner[self.which] >= n_curve) & (
+            self.which < population.n_typical
+        )
+        self._axes = np.eye(len(population.names))[:, self._params]
         self._scales, self._steps = scales, scales.steps()
         self.error = self._width.copy()  # a rough standard error of each coefficient
 
@@ -100,8 +103,8 @@ class NewtonUpdate:
         curvature = np.zeros(len(self._steps))
         curvature[self._params] = np.einsum("rnjj->j", local) / (len(local) * len(design))
         self._steps = self._scales.steps(curvature)
-        strength, axes = np.linalg.eigh(information * width[:, None] * width)
-        inverse = axes / (np.abs(strength)[:, None] + 1) @ axes.mT
+        eigenvalues, axes = np.linalg.eigh(information * width[:, None] * width)
+        inverse = axes / (np.abs(eigenvalues)[:, None] + 1) @ axes.mT
         self.error = np.sqrt(np.einsum("rpp->rp", inverse)) * width
         step = (inverse @ score[..., None])[..., 0]
         step = np.where(self._annealed, step.clip(-fall, 1), step)

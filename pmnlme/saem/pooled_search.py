@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from pmnlme.data.cells import Array
 from pmnlme.model.model import Model
-from pmnlme.model.scales import Scales
+from pmnlme.model.scales import measure_scales
 from pmnlme.model.starts import Pooled
+from pmnlme.runtime.arrays import Array
 
 _REACH = np.log(30)  # of the scatter around a start
 _STAGES = ((30, 4), (10, 6), (6, 30))  # how many least-squares fits go on, and for how many rounds
@@ -21,20 +21,20 @@ class PooledSearch:
     """
 
     def __init__(self, model: Model, pooled: Pooled) -> None:
-        params, structure = list(model.template.params.values()), model.structure()
-        owner, self._pooled = structure.owner, pooled
+        params, population = list(model.template.params.values()), model.population()
+        owner, self._pooled = population.owner, pooled
         self._first = model.starts[0, : len(params)]
         self._free = np.flatnonzero([param.estimate for param in params])
-        effects = np.flatnonzero(~np.isin(owner, structure.random))
-        effects = effects[effects >= structure.n_typical][:_MOST_EFFECTS]
+        effects = np.flatnonzero(~np.isin(owner, population.random))
+        effects = effects[effects >= population.n_typical][:_MOST_EFFECTS]
         # Each covariate runs from 0 to 1, so that its effect moves one end and leaves the other.
-        columns = structure.design[:, effects] - structure.design[:, effects].min(axis=0)
-        self._tilts = (columns / columns.max(axis=0))[..., None] * structure.loading[
+        columns = population.design[:, effects] - population.design[:, effects].min(axis=0)
+        self._tilts = (columns / columns.max(axis=0))[..., None] * population.loading[
             effects, : len(params)
         ]
         self._start = np.append(self._first[self._free], np.zeros(len(effects)))
 
-        self.scales = Scales.measure(model.params, pooled.density, model.starts[0])
+        self.scales = measure_scales(model.params, pooled.density, model.starts[0])
         at = np.append(self._free, owner[effects])
         self._width, self._size = self.scales.width[at], np.abs(self._first[at])
         self._noticed = self.scales.unit[at] * np.sqrt(pooled.rows.counts.mean())

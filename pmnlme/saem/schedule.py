@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmnlme.data.cells import Array
+from pmnlme.runtime.arrays import Array
 
 
 @dataclass(frozen=True)

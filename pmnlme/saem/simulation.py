@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from pmnlme.data.cells import Array
-from pmnlme.model.compiled import Density
+from pmnlme.model.evaluator import Density
+from pmnlme.runtime.arrays import Array
 from pmnlme.saem.transition import transition
 
 _LEAST_DRAWS = 60  # subjects times chains

@@ -7,8 +7,8 @@ from typing import Any
 import pytensor.tensor as pt
 from pytensor.graph.fg import FrozenFunctionGraph
 
-from pmnlme.data.cells import Array
-from pmnlme.model.compiled import compile_graph
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.compiler import compile_graph
 
 _TARGET_ACCEPTANCE = 0.38
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import listing
 from pmnlme.likelihood.approach import maximize
 from pmnlme.likelihood.collapse import boundary_p_value
 from pmnlme.likelihood.result import Fit
-from pmnlme.model.running import Seed, running
-from pmnlme.model.structure import canonical
+from pmnlme.population.population_model import canonical
+from pmnlme.runtime.messages import listing
+from pmnlme.runtime.running import Seed, running
 from pmnlme.selection.result import Selection
 
 
@@ -111,7 +111,7 @@ def random_effect_test(
     blocks = canonical([j for j in block if j != dropped] for block in model.blocks)
     with running(progressbar) as progress:
         without = maximize(
-            model, model.structure(blocks=blocks), np.random.default_rng(random_seed), progress
+            model, model.population(blocks=blocks), np.random.default_rng(random_seed), progress
         )[0]
     statistic = max(0.0, 2 * (fit.loglik - without.loglik))
     count = next(len(block) for block in model.blocks if dropped in block) - 1

@@ -8,42 +8,42 @@ from pmnlme.likelihood.approach import approach
 from pmnlme.likelihood.fit import complete
 from pmnlme.model.candidates import Candidates
 from pmnlme.model.model import Model
-from pmnlme.model.running import Progress
-from pmnlme.model.structure import Structure
+from pmnlme.population.population_model import PopulationModel
+from pmnlme.runtime.running import Progress
 from pmnlme.saem.exploration import Starts
-from pmnlme.selection.board import Board
 from pmnlme.selection.penalties import Choice
 from pmnlme.selection.result import Selection
+from pmnlme.selection.scored_models import ScoredModels
 
 
-def conclude(board: Board, rng: np.random.Generator, progress: Progress) -> Selection:
+def conclude(models: ScoredModels, rng: np.random.Generator, progress: Progress) -> Selection:
     """Settle the winner, and check its warm-started fit against SAEM from its typical values."""
-    candidates, best = board.candidates, board.settle()
+    candidates, best = models.candidates, models.settle()
     assert best.maximum is not None
-    structure, density = best.maximum.structure, best.maximum.surface.density
-    chosen = _model_of(candidates, best.choice, structure)
+    population, density = best.maximum.population, best.maximum.marginal.density
+    chosen = _model_of(candidates, best.choice, population)
     starts = Starts(chosen, best.maximum.typical[None], chosen.starts[0])
-    afresh, trace = approach(chosen, structure, density, starts, rng, progress)
+    afresh, trace = approach(chosen, population, density, starts, rng, progress)
     if afresh.point.objective > best.maximum.point.objective + 1:
         best.maximum = max(best.maximum, afresh.polish(), key=lambda each: each.loglik)
     fit = complete(chosen, replace(best.maximum, rivals=afresh.rivals), trace)
-    if board.penalty.name == "ebic":
-        paid = ~fit.charges.index.isin(candidates.model.structure().labels)
+    if models.penalty.name == "ebic":
+        paid = ~fit.charges.index.isin(candidates.model.population().labels)
         fit = replace(fit, charges=fit.charges.assign(ebic=fit.charges["bic"] * paid))
     return Selection(
         candidates.names(best.choice.support),
         best.value,
-        board.penalty.name,
-        replace(fit, criteria={**fit.criteria, board.penalty.name: best.value}),
-        board.table(),
+        models.penalty.name,
+        replace(fit, criteria={**fit.criteria, models.penalty.name: best.value}),
+        models.table(),
         dict(candidates.set_aside),
         {name: design.terms for name, design in candidates.model.candidate_designs.items()},
     )
 
 
-def _model_of(candidates: Candidates, choice: Choice, structure: Structure) -> Model:
+def _model_of(candidates: Candidates, choice: Choice, population: PopulationModel) -> Model:
     """The user's model with the chosen terms always in, and the chosen random effects."""
-    model, names = candidates.model, structure.names
+    model, names = candidates.model, population.names
     covariates = {
         name: {term: model.held[name].get(term) for term in design.terms}
         for name, design in model.designs.items()
@@ -53,7 +53,7 @@ def _model_of(candidates: Candidates, choice: Choice, structure: Structure) -> M
     changes = {}
     if choice.blocks != model.blocks:
         params = {
-            name: replace(param, random=bool(names.index(name) in structure.random))
+            name: replace(param, random=bool(names.index(name) in population.random))
             for name, param in model.template.params.items()
         }
         blocks = [[names[j] for j in block] for block in choice.blocks if len(block) > 1]
@@ -61,6 +61,6 @@ def _model_of(candidates: Candidates, choice: Choice, structure: Structure) -> M
     terms = {
         name: given if model.held.get(name) else list(given) for name, given in covariates.items()
     }
-    kept = {*structure.labels, "omega", "corr"}
+    kept = {*population.labels, "omega", "corr"}
     priors = {key: prior for key, prior in (model.priors or {}).items() if key in kept}
     return model.replace(covariates=terms, candidates=None, priors=priors, **changes)

@@ -6,32 +6,32 @@ from itertools import combinations
 import numpy as np
 
 from pmnlme.likelihood.screening import Screen
-from pmnlme.model.structure import Blocks, Structure, canonical
-from pmnlme.selection.board import Board, Scored
+from pmnlme.population.population_model import Blocks, PopulationModel, canonical
 from pmnlme.selection.penalties import Choice
+from pmnlme.selection.scored_models import Scored, ScoredModels
 
 _MOST = 5  # moves fitted exactly from one model
 _DOUBT = 3.0  # how far, in the criterion, a screened move may be misjudged
 
 
 def covariate_moves(
-    board: Board, parent: Scored, *, add: bool = True, drop: bool = True
+    models: ScoredModels, parent: Scored, *, add: bool = True, drop: bool = True
 ) -> list[Choice]:
     """The few adds, drops and swaps that the screen expects most from.
 
     From the best model its most promising add and drop are always fitted, as a check on the screen.
     """
     assert parent.maximum is not None
-    (support, blocks), penalty = parent.choice, board.penalty
-    screen = Screen(board.candidates, parent.maximum, support)
+    (support, blocks), penalty = parent.choice, models.penalty
+    screen = Screen(models.candidates, parent.maximum, support)
     smaller = {pair: Choice(support - {pair}, blocks) for pair in sorted(support)}
     saved = {pair: penalty.entry(choice, pair[0])[pair[1]] for pair, choice in smaller.items()}
     drops = {smaller[pair]: screen.drop(pair) - saved[pair] for pair in smaller if drop}
     adds: dict[Choice, float] = {}
     swaps: dict[Choice, float] = {}
-    for param in board.candidates.pools if add else ():
+    for param in models.candidates.pools if add else ():
         chosen = [term for owner, term in support if owner == param]
-        room = _has_room(board, parent.maximum.structure, param, chosen)
+        room = _has_room(models, parent.maximum.population, param, chosen)
         for pair, change in screen.entries(param, swaps=drop):
             if not room and (pair is None or pair[0] != param):
                 continue
@@ -45,24 +45,28 @@ def covariate_moves(
 
     expected = adds | drops | swaps
     lead = min(expected.values(), default=0)
-    bar = min(board.best.value - parent.value, 0.7 * lead if lead < 0 else 0) + _DOUBT
+    bar = min(models.best.value - parent.value, 0.7 * lead if lead < 0 else 0) + _DOUBT
     ranked = sorted(expected, key=expected.__getitem__)
-    moves = [choice for choice in ranked if expected[choice] < bar and choice not in board.scored][
+    moves = [choice for choice in ranked if expected[choice] < bar and choice not in models.scored][
         :_MOST
     ]
-    if parent is board.best and lead > -_DOUBT:
+    if parent is models.best and lead > -_DOUBT:
         moves += [min(kind, key=kind.__getitem__) for kind in (adds, drops) if kind]
     return moves
 
 
-def _has_room(board: Board, structure: Structure, param: int, chosen: list[int]) -> bool:
+def _has_room(
+    models: ScoredModels, population: PopulationModel, param: int, chosen: list[int]
+) -> bool:
     """Whether a parameter may take another candidate: near one for each subject, any would fit."""
-    taken = board.candidates.pools[param].design.widths[chosen].sum()
-    spare = len(structure.design) - (structure.owner == param).sum() + taken
-    return bool(taken < max(spare / 2, min(spare - (param in structure.random), 3)))
+    taken = models.candidates.pools[param].design.widths[chosen].sum()
+    spare = len(population.design) - (population.owner == param).sum() + taken
+    return bool(taken < max(spare / 2, min(spare - (param in population.random), 3)))
 
 
-def random_effect_moves(board: Board, parent: Scored, *, params: Sequence[int]) -> list[Choice]:
+def random_effect_moves(
+    models: ScoredModels, parent: Scored, *, params: Sequence[int]
+) -> list[Choice]:
     """Add, drop or swap one random effect, join two blocks, or free one effect from its block."""
     support, blocks = parent.choice
     present = [j for j in params if any(j in block for block in blocks)]

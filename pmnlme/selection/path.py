@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from scipy.special import logit
 
-from pmnlme.data.cells import Array
 from pmnlme.likelihood.maximum import Maximum
 from pmnlme.model.candidates import Candidates, Pair
-from pmnlme.model.inclusion import Inclusion, for_param, variances
-from pmnlme.model.running import Progress
+from pmnlme.population.inclusion import Inclusion, for_param, variances
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.running import Progress
 from pmnlme.saem.loop import State, run_saem
 from pmnlme.saem.schedule import Schedule
 from pmnlme.selection.ridge import SampleSpace
@@ -116,16 +116,16 @@ class Path:
         slab: Any,
     ) -> None:
         self.candidates, self.base, self._variance = candidates, base, base.between_variance
-        structure = base.structure
+        population = base.population
         self.settings: dict[int, Setting] = {}
-        for param in filter(structure.random.__contains__, candidates.pools):
-            name = structure.names[param]
+        for param in filter(population.random.__contains__, candidates.pools):
+            name = population.names[param]
             own_slab, own_spikes = for_param(slab, name), for_param(spikes, name)
             wide = self._variance[param] if own_slab is None else variances("slab", own_slab)[0]
             grid = wide * _GRID if own_spikes is None else np.sort(variances("spikes", own_spikes))
             if grid[-1] >= wide:
                 raise ValueError(f"Every spike variance must be under {name}'s slab, {wide:.4g}.")
-            space = SampleSpace(candidates.pools[param], structure.basis(param))
+            space = SampleSpace(candidates.pools[param], population.basis(param))
             self.settings[param] = Setting(space, grid, wide, inclusion[param])
         if len({len(setting.spikes) for setting in self.settings.values()}) > 1:
             raise ValueError("spikes must hold as many values for each parameter.")
@@ -138,7 +138,7 @@ class Path:
         support: frozenset[Pair] | None = None,
     ) -> dict[int, Shrinkage]:
         """The MAP at these grid positions, from forward selection or else from `support`."""
-        base, structure, random = self.base, self.base.structure, self.base.structure.random
+        base, population, random = self.base, self.base.population, self.base.population.random
         found = base.integrals
         centre, root = found.conditional
         first, factor = (found.mean + centre @ found.chol.T)[:, random], found.chol[random] @ root
@@ -159,13 +159,13 @@ class Path:
         def each_run(values: Array) -> Array:
             return np.repeat(values[None], len(next(iter(parts.values())).spikes), axis=0)
 
-        start = State(*map(each_run, (structure.unpack(base.theta)[0], omega, first, variance)))
+        start = State(*map(each_run, (population.unpack(base.theta)[0], omega, first, variance)))
         prior = SpikeAndSlab(parts, random, each_run(effects), np.diag(omega))
-        n_curve, surface = len(self.candidates.model.template.params), base.surface
+        n_curve, marginal = len(self.candidates.model.template.params), base.marginal
         run_saem(
-            surface.density,
-            structure,
-            surface.scales,
+            marginal.density,
+            population,
+            marginal.scales,
             start,
             n_curve,
             rng,

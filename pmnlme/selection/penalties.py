@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from pmnlme.data.cells import Array
 from pmnlme.likelihood.criteria import charges, informed_by_subjects, multiplicity
 from pmnlme.model.candidates import Candidates, Pair
-from pmnlme.model.inclusion import Inclusion
-from pmnlme.model.structure import Blocks, Structure
+from pmnlme.population.inclusion import Inclusion
+from pmnlme.population.population_model import Blocks, PopulationModel
+from pmnlme.runtime.arrays import Array
 
 
 class Choice(NamedTuple):
@@ -27,7 +27,7 @@ class Penalty(Protocol):
     def name(self) -> str:
         """The criterion's name."""
 
-    def total(self, choice: Choice, structure: Structure) -> float:
+    def total(self, choice: Choice, population: PopulationModel) -> float:
         """The charge for a model."""
 
     def entry(self, choice: Choice, param: int) -> Array:
@@ -45,9 +45,9 @@ class Counted:
         data = self.candidates.model.data
         return charges(by_subjects, data.n_subjects, data.n_obs)[self.name]
 
-    def total(self, choice: Choice, structure: Structure) -> float:
+    def total(self, choice: Choice, population: PopulationModel) -> float:
         """See `Penalty`."""
-        return float(self._charges(informed_by_subjects(structure)).sum())
+        return float(self._charges(informed_by_subjects(population)).sum())
 
     def entry(self, choice: Choice, param: int) -> Array:
         """See `Penalty`."""
@@ -86,7 +86,7 @@ class Extended:
         stated = np.nan_to_num(self.inclusion[param].log_odds[terms])
         return widths * np.log(self.candidates.model.data.n_subjects) - 2 * stated
 
-    def total(self, choice: Choice, structure: Structure) -> float:
+    def total(self, choice: Choice, population: PopulationModel) -> float:
         """See `Penalty`."""
         own = sum(float(self._own(*pair)) for pair in sorted(choice.support))
         return own + self._size(choice.support)

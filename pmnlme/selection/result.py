@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from pmnlme.data.cells import Array
 from pmnlme.likelihood.result import Fit
 from pmnlme.model.candidates import describe_support
-from pmnlme.model.display import Display, Shown
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.display import Display, Shown
 
 if TYPE_CHECKING:
     from xarray import DataTree
@@ -67,7 +67,7 @@ class Selection(Shown):
     @cached_property
     def idata(self) -> "DataTree":
         """Everything above, labelled, with the chosen fit under ``best``."""
-        from pmnlme.selection.tree import selection_to_tree
+        from pmnlme.selection.labelled import selection_to_tree
 
         return selection_to_tree(self)
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from pmnlme.data.cells import Array, chunks
 from pmnlme.likelihood.criteria import multiplicity
-from pmnlme.model.pool import Pool
+from pmnlme.population.candidate_matrix import CandidateMatrix
+from pmnlme.runtime.arrays import Array, chunks
 
 
 class SampleSpace:
@@ -14,7 +14,7 @@ class SampleSpace:
     has claimed are a low-rank update, so no system is as large as the number of candidates.
     """
 
-    def __init__(self, pool: Pool, always: Array) -> None:
+    def __init__(self, pool: CandidateMatrix, always: Array) -> None:
         """`always` is an orthonormal basis (subject, k) of the columns that have no penalty."""
         self.pool, self.always = pool, always
         count, subjects = pool.matrix.shape
@@ -23,13 +23,13 @@ class SampleSpace:
             for part in chunks(count, subjects):
                 block = pool.matrix[part].astype(float)
                 gram += block.T @ block
-            strength, axes = np.linalg.eigh(self.project(self.project(gram).T))
+            eigenvalues, axes = np.linalg.eigh(self.project(self.project(gram).T))
         else:
             columns = self.project(pool.matrix.astype(float))
-            strength, axes = np.linalg.eigh(columns @ columns.T)
-            axes = columns.T @ (axes / np.sqrt(np.abs(strength) + 1e-300))
-        kept = strength > 1e-10 * strength[-1]
-        self.strength, self.axes = strength[kept], axes[:, kept]
+            eigenvalues, axes = np.linalg.eigh(columns @ columns.T)
+            axes = columns.T @ (axes / np.sqrt(np.abs(eigenvalues) + 1e-300))
+        kept = eigenvalues > 1e-10 * eigenvalues[-1]
+        self.eigenvalues, self.axes = eigenvalues[kept], axes[:, kept]
 
     def project(self, rows: Array) -> Array:
         """What the always-in columns leave of each row."""
@@ -44,7 +44,7 @@ class SampleSpace:
         (run, k) more. `noise` (run) is the variance of the errors in `target`.
         """
         rotated = target @ self.axes
-        diagonal = noise[:, None] + spike[:, None] * self.strength
+        diagonal = noise[:, None] + spike[:, None] * self.eigenvalues
         dual = rotated / diagonal
         scaled = np.sqrt(extra)[..., None] * (self.pool.matrix[wide] @ self.axes)
         weighted = scaled / diagonal[:, None]

@@ -11,22 +11,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, listing, sort_labels, to_labels
+from pmnlme.data.columns import sort_labels, to_labels
 from pmnlme.data.design import Design
 from pmnlme.likelihood.approach import maximize
 from pmnlme.likelihood.maximum import ROUGH, Maximum
 from pmnlme.model.candidates import Candidates, describe_support
-from pmnlme.model.checkpoint import Checkpoint, digest
-from pmnlme.model.inclusion import Inclusion
-from pmnlme.model.jobs import describe
+from pmnlme.model.fingerprint import digest
 from pmnlme.model.model import Model
-from pmnlme.model.pool import Pool
-from pmnlme.model.running import Progress, Seed, running
-from pmnlme.selection.board import Board
+from pmnlme.population.candidate_matrix import CandidateMatrix
+from pmnlme.population.inclusion import Inclusion
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.checkpoint import Checkpoint
+from pmnlme.runtime.jobs import describe
+from pmnlme.runtime.messages import listing
+from pmnlme.runtime.running import Progress, Seed, running
 from pmnlme.selection.conclusion import conclude
 from pmnlme.selection.moves import covariate_moves
 from pmnlme.selection.penalties import Choice, Extended
 from pmnlme.selection.result import Selection
+from pmnlme.selection.scored_models import ScoredModels
 from pmnlme.selection.search import descend
 from pmnlme.selection.select import MAP_KIND, Run, Settings
 
@@ -85,7 +88,7 @@ def scan(
             stated,
         )
         store = Checkpoint(checkpoint, identity, random_seed)
-        base = maximize(model, model.structure(), store.rng(0), progress, ROUGH)[0]
+        base = maximize(model, model.population(), store.rng(0), progress, ROUGH)[0]
 
         # Workers get the model without its candidates, and each group's own compact columns.
         light = model.without_candidates()
@@ -174,7 +177,7 @@ def _select_group(model: Model, settings: Settings, base: Maximum, group: _Group
     candidates = Candidates(
         model,
         {
-            param: Pool.standardise(design, list(model.params.values())[param].estimate)
+            param: CandidateMatrix.standardise(design, list(model.params.values())[param].estimate)
             for param, design in group.designs.items()
         },
         {},
@@ -186,12 +189,12 @@ def _select_group(model: Model, settings: Settings, base: Maximum, group: _Group
         group.rng,
         Progress(),
     )
-    best = run.board.best
+    best = run.models.best
     return {
         "support": sorted(best.choice.support),
         "selected": describe_support(candidates.names(best.choice.support)),
         "ebic": best.value,
-        "table": run.board.table().to_dict("list"),
+        "table": run.models.table().to_dict("list"),
         "inclusion": run.probabilities().tolist(),
     }
 
@@ -226,11 +229,11 @@ def _combine(
 
     terms = {param: np.sort(np.array(at, dtype=int)) for param, at in picked.items()}
     finalists = candidates.restrict(terms)
-    board, blocks = (
-        Board(finalists, Extended(finalists, *_share(inclusion, terms)), progress),
-        base.structure.blocks,
+    models, blocks = (
+        ScoredModels(finalists, Extended(finalists, *_share(inclusion, terms)), progress),
+        base.population.blocks,
     )
-    empty = board.begin(Choice(frozenset(), blocks), base, "empty")
+    empty = models.begin(Choice(frozenset(), blocks), base, "empty")
     supports = [
         frozenset(
             (param, int(np.searchsorted(terms[param], own[param][term])))
@@ -239,13 +242,13 @@ def _combine(
         for own, result in zip(members.values(), results, strict=True)
         if not isinstance(result, Exception)
     ]
-    board.score(
+    models.score(
         [Choice(each, blocks) for each in [*supports, frozenset().union(*supports)]],
         empty,
         "groups",
     )
-    descend(board, {"search": covariate_moves})
-    selection = conclude(board, rng, progress)
+    descend(models, {"search": covariate_moves})
+    selection = conclude(models, rng, progress)
     table = pd.concat([selection.table.assign(group="all"), *tables], ignore_index=True)
     return replace(
         selection,

@@ -7,19 +7,20 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.cells import Array, listing
 from pmnlme.likelihood.approach import maximize
 from pmnlme.likelihood.maximum import ROUGH, Maximum
 from pmnlme.model.candidates import Candidates
-from pmnlme.model.inclusion import check_params, for_param, variances
 from pmnlme.model.model import Model
-from pmnlme.model.running import Progress, Seed, running
-from pmnlme.selection.board import Board
+from pmnlme.population.inclusion import check_params, for_param, variances
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
+from pmnlme.runtime.running import Progress, Seed, running
 from pmnlme.selection.conclusion import conclude
 from pmnlme.selection.moves import covariate_moves
 from pmnlme.selection.path import Path, supports, term_probabilities
 from pmnlme.selection.penalties import Choice, Extended
 from pmnlme.selection.result import PathRecord, Selection
+from pmnlme.selection.scored_models import ScoredModels
 from pmnlme.selection.search import descend
 
 MAP_KIND = "inclusion probability, conditional on the MAP"
@@ -68,9 +69,9 @@ def select(
         settings = Settings.read(model, spikes, slab, search)
         candidates = Candidates.prepare(model, min_carriers)
         penalty = Extended(candidates, candidates.inclusion(prior))
-        base = maximize(model, model.structure(), rng, progress, ROUGH)[0]
+        base = maximize(model, model.population(), rng, progress, ROUGH)[0]
         run = Run(penalty, settings, base, rng, progress)
-        selection = conclude(run.board, rng, progress)
+        selection = conclude(run.models, rng, progress)
         return replace(selection, inclusion=run.probabilities(), path=run.records())
 
 
@@ -113,9 +114,9 @@ class Run:
         progress: Progress,
     ) -> None:
         self._candidates, self._rng, self._progress = penalty.candidates, rng, progress
-        self.board = board = Board(penalty.candidates, penalty, progress)
-        blocks = base.structure.blocks
-        board.begin(Choice(frozenset(), blocks), base, "empty")
+        self.models = models = ScoredModels(penalty.candidates, penalty, progress)
+        blocks = base.population.blocks
+        models.begin(Choice(frozenset(), blocks), base, "empty")
         self._path = Path(
             penalty.candidates, base, penalty.inclusion, settings.spikes, settings.slab
         )
@@ -123,17 +124,17 @@ class Run:
         self._choices = [Choice(support, blocks) for support in supports(self._parts)]
         # Small supports go first, so that each starts from a fit that is close to it.
         for choice in sorted(dict.fromkeys(self._choices), key=lambda each: len(each.support)):
-            board.score([choice], board.best, "path")
+            models.score([choice], models.best, "path")
         if settings.search:
-            descend(board, {"search": covariate_moves})
+            descend(models, {"search": covariate_moves})
 
     def _chosen(self, param: int) -> Array:
-        terms = [term for owner, term in self.board.best.choice.support if owner == param]
+        terms = [term for owner, term in self.models.best.choice.support if owner == param]
         return np.isin(np.arange(len(self._candidates.pools[param])), terms)
 
     def records(self) -> dict[str, PathRecord]:
         """The path of each parameter."""
-        models = np.array([list(self.board.scored).index(choice) for choice in self._choices])
+        models = np.array([list(self.models.scored).index(choice) for choice in self._choices])
         found = {}
         for param, part in self._parts.items():
             design = self._candidates.pools[param].design
@@ -152,7 +153,7 @@ class Run:
         """
         parts, found = self._parts, {}
         if parts:
-            wanted = frozenset(pair for pair in self.board.best.choice.support if pair[0] in parts)
+            wanted = frozenset(pair for pair in self.models.best.choice.support if pair[0] in parts)
             if wanted not in supports(parts):
                 parts = self._path.run(self._rng, self._progress, slice(None, None, 5), wanted)
             misses = np.array([len(each ^ wanted) for each in supports(parts)])

@@ -7,19 +7,19 @@ from itertools import combinations, islice
 
 import numpy as np
 
-from pmnlme.data.cells import listing
 from pmnlme.likelihood.approach import maximize
 from pmnlme.likelihood.criteria import CRITERIA
 from pmnlme.likelihood.maximum import ROUGH
 from pmnlme.model.candidates import Candidates, Pair
 from pmnlme.model.model import Model
-from pmnlme.model.running import Seed, running
-from pmnlme.model.structure import Blocks, canonical
-from pmnlme.selection.board import Board
+from pmnlme.population.population_model import Blocks, canonical
+from pmnlme.runtime.messages import listing
+from pmnlme.runtime.running import Seed, running
 from pmnlme.selection.conclusion import conclude
 from pmnlme.selection.moves import covariate_moves, every_structure, random_effect_moves
 from pmnlme.selection.penalties import Choice, Counted
 from pmnlme.selection.result import Selection
+from pmnlme.selection.scored_models import ScoredModels
 from pmnlme.selection.search import Moves, descend
 
 MOST_EXHAUSTIVE = 4096
@@ -70,16 +70,16 @@ def stepwise(
         raise ValueError("There is nothing to search: give candidates or random_effects=True.")
     with running(progressbar) as progress:
         candidates = Candidates.prepare(model, min_carriers=1)
-        board = Board(candidates, Counted(criterion, candidates), progress, executor)
+        models = ScoredModels(candidates, Counted(criterion, candidates), progress, executor)
         start = ("full" if direction == "backward" else "empty") if start is None else start
         first = Choice(_support(candidates, start), model.blocks)
         structures = _structures(candidates, params) if direction == "exhaustive" else []
-        structure = board.structure(first)
-        if not structure.full_rank:
+        population = models.population(first)
+        if not population.full_rank:
             raise ValueError("The starting covariates are collinear or too many; start with fewer.")
         rng = np.random.default_rng(random_seed)
-        base = maximize(model, structure, rng, progress, ROUGH)[0]
-        board.begin(first, base, "start")
+        base = maximize(model, population, rng, progress, ROUGH)[0]
+        models.begin(first, base, "start")
 
         kinds: dict[str, Moves] = {}
         if params:
@@ -88,10 +88,10 @@ def stepwise(
             add, drop = direction != "backward", direction != "forward"
             kinds["covariates"] = partial(covariate_moves, add=add, drop=drop)
         if structures:
-            _exhaust(board, structures)
+            _exhaust(models, structures)
         else:
-            descend(board, kinds)
-        return conclude(board, rng, progress)
+            descend(models, kinds)
+        return conclude(models, rng, progress)
 
 
 def _searched(model: Model, given: bool | Sequence[str]) -> list[int]:
@@ -141,14 +141,16 @@ def _structures(candidates: Candidates, params: Sequence[int]) -> list[Blocks]:
     return found
 
 
-def _exhaust(board: Board, structures: Sequence[Blocks]) -> None:
+def _exhaust(models: ScoredModels, structures: Sequence[Blocks]) -> None:
     """Fit every model: the structures for each support, from that support's first fit."""
-    pairs, first = _pairs(board.candidates), board.best
+    pairs, first = _pairs(models.candidates), models.best
     for size in range(len(pairs) + 1):
         anchors = [
             Choice(frozenset(each), first.choice.blocks) for each in combinations(pairs, size)
         ]
-        board.score(anchors, first, "exhaustive")
+        models.score(anchors, first, "exhaustive")
         for anchor in anchors:
-            parent = board.scored[anchor] if board.scored[anchor].maximum else first
-            board.score([Choice(anchor.support, each) for each in structures], parent, "exhaustive")
+            parent = models.scored[anchor] if models.scored[anchor].maximum else first
+            models.score(
+                [Choice(anchor.support, each) for each in structures], parent, "exhaustive"
+            )

@@ -10,7 +10,8 @@ import xarray as xr
 from arviz_base import rcParams
 from arviz_plots import PlotCollection
 
-from pmnlme.data.cells import Array, listing
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
 
 _BACKENDS = ("matplotlib", "plotly", "bokeh", "none")
 # The theme's colours, under the names that they have by default; red is an alarm in any theme.

@@ -9,7 +9,7 @@ import xarray as xr
 from arviz_plots import PlotCollection
 from scipy.special import betaincinv, ndtri
 
-from pmnlme.data.cells import Array, is_factor, sort_labels, to_labels
+from pmnlme.data.columns import is_factor, sort_labels, to_labels
 from pmnlme.data.events import EVENT_COLUMNS
 from pmnlme.data.table import Data
 from pmnlme.data.terms import Term
@@ -17,6 +17,7 @@ from pmnlme.report.checks import checks, npde_p_value
 from pmnlme.report.plots.canvas import BLUE, GREY, INK, ORANGE, RED, Canvas, Panel
 from pmnlme.report.results import origin
 from pmnlme.report.vpc import bin_numbers
+from pmnlme.runtime.arrays import Array
 
 _MOST_PAIRS = 6  # panels of random effects against covariates, unless the user names them
 

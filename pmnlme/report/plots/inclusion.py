@@ -8,10 +8,11 @@ import pandas as pd
 import xarray as xr
 from arviz_plots import PlotCollection
 
-from pmnlme.data.cells import column_of, listing, to_labels, to_numbers
+from pmnlme.data.columns import column_of, to_labels, to_numbers
 from pmnlme.data.genotypes import Genotypes
 from pmnlme.report.plots.canvas import BLUE, GREY, ORANGE, Canvas
 from pmnlme.report.tables import POSTERIOR_KIND, inclusion_probabilities
+from pmnlme.runtime.messages import listing
 
 
 def plot_inclusion(

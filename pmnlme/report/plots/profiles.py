@@ -7,14 +7,15 @@ import numpy as np
 import pandas as pd
 from arviz_plots import PlotCollection
 
-from pmnlme.data.cells import listing, to_labels
+from pmnlme.data.columns import to_labels
 from pmnlme.data.table import Data
-from pmnlme.likelihood.tree import observations
+from pmnlme.likelihood.labelled import observations
 from pmnlme.model.model import Model
 from pmnlme.report.checks import curves, spaced
 from pmnlme.report.plots.canvas import BLUE, INK, ORANGE, RED, Canvas
 from pmnlme.report.results import origin
 from pmnlme.report.vpc import strata
+from pmnlme.runtime.messages import listing
 
 
 def plot_data(

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 from arviz_plots import PlotCollection
 
-from pmnlme.likelihood.tree import frame_to_dataset, plain
+from pmnlme.likelihood.labelled import frame_to_dataset, plain
 from pmnlme.report.plots.canvas import BLUE, GREY, INK, ORANGE, RED, Canvas, Panel
 from pmnlme.selection.comparison import compare
 from pmnlme.selection.result import PathRecord, Selection

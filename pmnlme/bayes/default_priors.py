@@ -1,0 +1,81 @@
+"""Weak default priors, scaled by a quick fit."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from pmnlme.population.population_model import PopulationModel
+from pmnlme.population.priors import SPREAD
+from pmnlme.runtime.arrays import Array
+
+_FLAT = 1e-6  # the least eigenvalue of the information, as a correlation matrix, that is believed
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """The default priors, by parameter and on its working scale.
+
+    The average subject's value is Normal(`centre`, `spread`), a standardised effect is
+    Normal(0, `unit`), and omega is HalfNormal(`unit`).
+    """
+
+    centre: Array
+    spread: Array
+    unit: Array
+
+    @classmethod
+    def around(
+        cls,
+        population: PopulationModel,
+        start: Array,
+        coef: Array,
+        information: Array,
+        between: Array,
+        informed: Array,
+        width: Array,
+    ) -> Self:
+        """From a fit's coefficients, their information and the variances `between` subjects.
+
+        `informed` is the information that the average subject has on each parameter's mean.
+        The unit is twice the spread between subjects, from random effects and covariates alike.
+
+        A normal parameter has no scale or origin of its own, so all of its prior comes from the
+        fit. Its spread takes in the error of an estimate from one subject, as a unit-information
+        prior does; `width` stands in for that where the likelihood has no curvature at all.
+
+        Under a transform 1 is already a large move, so the unit is at least that. An estimate may
+        there run off to the end of its range, and is trusted only as far as it is precise:
+        otherwise the centre stays at the `start`, and an effect at zero.
+        """
+        owner, count = population.owner, population.n_typical
+        normal = np.array([param.transform == "identity" for param in population.params.values()])
+        error = _variances(information)
+        guess = np.zeros(len(owner))
+        guess[:count] = (start - population.offset.mean(axis=0))[owner[:count]]
+        trust = np.where(normal[owner], 1, SPREAD**2 / (SPREAD**2 + error))
+        coef = guess + trust * (coef - guess)
+
+        by_param = population.loading
+        variance = between + coef[count:] ** 2 @ by_param[count:]
+        # The coefficients' errors show what correlated parameters cost. A typical value that is
+        # held, or has a tight prior, shows nothing, so the subjects' own information is a floor.
+        alone = np.where(by_param, len(population.design) * error[:, None], 0).max(
+            axis=0, initial=0
+        )
+        alone = np.maximum(alone, 1 / informed)
+        alone = np.where(np.isfinite(alone), alone, width**2)
+        unit = 2 * np.sqrt(np.maximum(variance, np.where(normal, alone, 1 / 4)))
+        return cls(coef[:count] @ by_param[:count], SPREAD * np.where(normal, unit, 1), unit)
+
+
+def _variances(information: Array) -> Array:
+    """The diagonal of the inverse, in any units; infinite where there is no information."""
+    own = np.sqrt(np.abs(np.diag(information)))
+    felt = np.flatnonzero(own > 0)
+    eigenvalues, axes = np.linalg.eigh(
+        information[np.ix_(felt, felt)] / np.outer(own[felt], own[felt])
+    )
+    variances = np.full(len(own), np.inf)
+    variances[felt] = axes**2 @ (1 / np.abs(eigenvalues).clip(min=_FLAT)) / own[felt] ** 2
+    return variances

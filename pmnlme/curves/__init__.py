@@ -1,0 +1,1 @@
+"""Templates: closed forms, dosing histories and ODEs."""

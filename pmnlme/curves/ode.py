@@ -1,0 +1,164 @@
+"""Templates whose curve is the solution of ordinary differential equations."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from pytensor.graph import Apply
+from pytensor.link.numba.dispatch.basic import generate_fallback_impl, numba_funcify
+
+from pmnlme.curves.dosing import Doses
+from pmnlme.curves.history_op import HistoryOp
+from pmnlme.curves.ode_system import System
+from pmnlme.curves.params import Param
+from pmnlme.curves.template import Template
+from pmnlme.curves.tracing import UnsupportedError
+from pmnlme.data.doses import INTERVAL
+from pmnlme.runtime.messages import listing
+
+type Expression = float | str | Callable[..., Any]
+
+
+class Solve(HistoryOp):
+    """The states at each row, given initial states, arguments, lags and bioavailabilities."""
+
+    __props__ = ("system", "stiff", "tolerance")
+    history, relative_step = ("time", "first", "last", "origin", "doses"), 1e-4
+
+    def __init__(self, system: System, stiff: bool, tolerance: float) -> None:
+        self.system, self.stiff, self.tolerance = system, stiff, tolerance
+        self.n_outputs = len(system.rates.outputs) - system.watched
+        self.n_values = self.n_outputs + system.n_arguments
+        self.n_routes = 2 * self.n_outputs
+
+    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
+        """Solve for every subject and every column of values."""
+        from pmnlme.curves.ode_problems import Problems
+        from pmnlme.curves.steady_state import settle
+
+        values, rest = inputs[: self.n_values], inputs[self.n_values : self.n_read]
+        routes, history = rest[: self.n_routes], rest[self.n_routes :]
+        problems = Problems.of(self.system, self.stiff, self.tolerance, values, routes, *history)
+        states = settle(problems).at_rows(history[0], history[2], values[0].shape[1])
+        for storage, state in zip(output_storage, states, strict=False):
+            storage[0] = state
+
+
+@numba_funcify.register(Solve)
+def _compile(op: Solve, node: Apply, **kwargs: Any) -> Any:
+    # Python is entered once for all subjects, so PyTensor's warning about its cost does not apply.
+    with warnings.catch_warnings(action="ignore"):
+        return generate_fallback_impl(op, node)
+
+
+def _names(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def _evaluate(expression: Expression, known: Mapping[str, Any]) -> Any:
+    if callable(expression):
+        return expression(**{name: known[name] for name in _names(expression)})
+    return known[expression] if isinstance(expression, str) else np.float64(expression)
+
+
+def ode_template(
+    *,
+    states: Mapping[str, Expression],
+    output: Expression,
+    lags: Mapping[str, Expression] | None = None,
+    bioavailabilities: Mapping[str, Expression] | None = None,
+    measured_in: str | None = None,
+    stiff: bool = False,
+    tolerance: float = 1e-7,
+    **params: Param | float,
+) -> Callable[[Callable[..., Any]], Template]:
+    """Turn the right-hand side of a system of ODEs into a `Template`.
+
+    The function takes time and then, by name, the states and other arguments that it needs. It
+    returns each state's derivative in a dict. The system starts at time 0, or at a subject's
+    first event record. A prediction keeps the fitted start. The solver stops wherever the function
+    switches in time. A solve that fails, or a steady state that does not exist, rejects the values
+    that were proposed.
+
+    Parameters
+    ----------
+    states
+        Each state's initial value. Doses go to the states in this order: CMT 1, 2, and so on.
+    output
+        What is observed.
+    lags, bioavailabilities
+        For the doses into a state. They read the time and the columns of each dose's record.
+    measured_in
+        The state whose CMT the observation records must carry, if they carry one.
+    stiff
+        Go straight to a method for stiff systems. By default DOP853 is tried first.
+    tolerance
+        The solver's relative tolerance.
+    **params
+        As for `template`.
+
+    Initial values, lags, bioavailabilities and the output are each a number, the name of an
+    argument, or a function of arguments by name. The output may also use the states.
+
+    Examples
+    --------
+    >>> @ode_template(states={"amount": 0}, output=lambda amount, V: amount / V,
+    ...               V=Param(50, "log"), CL=Param(5, "log"))
+    ... def one_compartment(time, amount, V, CL):
+    ...     return {"amount": -CL / V * amount}
+    """
+    routes = [
+        dict(states),
+        dict.fromkeys(states, 0) | dict(lags or {}),
+        dict.fromkeys(states, 1) | dict(bioavailabilities or {}),
+    ]
+    if wrong := [
+        name
+        for name in [*routes[1], *routes[2], *filter(None, [measured_in])]
+        if name not in states
+    ]:
+        raise ValueError(f"{listing(wrong)} is not one of the states, {listing(states)}.")
+    if not states or not 0 < tolerance < 1e-2:
+        raise ValueError("An ODE needs at least one state, and a tolerance between 0 and 0.01.")
+    before = [each for route in routes for each in route.values()]
+
+    def decorate(rates: Callable[..., Any]) -> Template:
+        clock, *named = _names(rates)
+        others = [name for name in named if name not in states]
+        for each in (*before, output):
+            named += _names(each) if callable(each) else [each] if isinstance(each, str) else []
+        arguments = [name for name in dict.fromkeys(named) if name not in (*states, clock)]
+
+        def curve(time: Any, doses: Doses, **known: Any) -> Any:
+            if (
+                doses.schedule.doses[:, INTERVAL] > 0
+            ).sum() > doses.schedule.opened_at_steady_state:
+                raise UnsupportedError("SS=2 adds up doses, which only linear closed forms can do.")
+            doses.used.update(range(1, len(states) + 1))
+            if measured_in is not None:
+                doses.measured_in(list(states).index(measured_in) + 1)
+            origin = known | {clock: doses.inputs["origin"][:, None]}
+            values = [_evaluate(each, origin) for each in (*states.values(), *others)]
+            doses.require_constant(values, "an ODE's right-hand side or initial values")
+            known[clock] = time
+            by_dose = [_evaluate(each, known) for each in before[len(states) :]]
+            op = Solve(System.trace(rates, list(states), others), stiff, tolerance)
+            solved = doses.apply(op, values, by_dose)
+            return _evaluate(output, known | dict(zip(states, solved, strict=True)))
+
+        defaults = inspect.signature(rates).parameters
+        keywords = [
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=defaults[name].default if name in defaults else inspect.Parameter.empty,
+            )
+            for name in ("doses", *arguments)
+        ]
+        curve.__signature__ = inspect.Signature([defaults[clock], *keywords])  # type: ignore[attr-defined]
+        curve.__name__, curve.__doc__ = rates.__name__, rates.__doc__
+        return Template(curve, params, needs_doses=False)
+
+    return decorate

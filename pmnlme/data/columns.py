@@ -1,0 +1,121 @@
+"""Turn the cells of users' tables into numbers and labels, or say why not."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from itertools import islice
+
+import numpy as np
+import pandas as pd
+
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
+
+MISSING = ("", ".", "NA")
+_NUMBER_LIKE = r"[<>]?\s*[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?"
+
+
+def unknown_column(name: object, columns: Iterable[object]) -> ValueError:
+    """The error for a column that is not there, with the likeliest mend."""
+    found = [str(column) for column in islice(columns, 5000)]
+    message = f"There is no column {name!r}. The columns found are {listing(found, 12)}."
+    if len(found) == 1 and (separators := [s for s in ";\t, " if s in found[0]]):
+        message += f" The file was read as one column: read it with sep={separators[0]!r}."
+    elif close := [
+        each for each in found if each.strip().lower() == str(name).lower()
+    ] or get_close_matches(str(name), found, n=1):
+        message += f" Did you mean {close[0]!r}?"
+    return ValueError(message)
+
+
+def column_of(table: pd.DataFrame, name: str) -> pd.Series:
+    """The one column called `name`."""
+    if name not in table.columns:
+        raise unknown_column(name, table.columns)
+    if (table.columns == name).sum() > 1:
+        raise ValueError(f"Two columns are called {name!r}. Rename or drop one.")
+    return table[name]
+
+
+def is_text(column: pd.Series) -> bool:
+    """Whether the column holds strings or mixed objects."""
+    return bool(pd.api.types.is_string_dtype(column.dtype))
+
+
+def tidy(column: pd.Series) -> pd.Series:
+    """Strip text cells, and mark the usual spellings of a missing value as missing."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        levels = tidy(pd.Series(column.cat.categories)).dropna().unique()
+        return tidy(column.astype(object)).astype(pd.CategoricalDtype(levels))
+    if not is_text(column):
+        return column
+    column = column.infer_objects()
+    if not is_text(column):
+        return column
+    text = column.astype("str").str.strip()
+    return text.mask(text.isin(MISSING))
+
+
+def is_factor(column: pd.Series) -> bool:
+    """Whether a tidy column holds levels: categories, or text with no number in it."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return True
+    return is_text(column) and not column.dropna().str.fullmatch(_NUMBER_LIKE).any()
+
+
+def to_numbers(column: pd.Series) -> Array:
+    """The column as floats, with NaN where a cell is missing."""
+    name = column.name
+    kind = pd.api.types.infer_dtype(column)
+    if kind.startswith(("date", "time", "period")):
+        raise ValueError(
+            f"Column {name!r} holds dates or durations. Turn it into numbers, such as "
+            f"(table[{name!r}] - start) / pd.Timedelta(hours=1); for a duration leave out start."
+        )
+    cells = tidy(column.astype(object) if kind == "categorical" else column)
+    numbers = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
+    bad = ~np.isfinite(numbers) & cells.notna().to_numpy()
+    if bad.any():
+        cell = str(cells[bad].iloc[0])
+        raise ValueError(
+            f"Column {name!r} holds {cell!r} in row {listing(cells.index[bad][:1])}, which is "
+            f"not a finite number ({bad.sum()} such cells). {_mend(cell, name)}"
+        )
+    return numbers
+
+
+def _mend(cell: str, name: object) -> str:
+    if cell.startswith(("<", ">")) or cell.upper() in ("BLQ", "BQL", "BLOQ"):
+        return (
+            "To censor it, put the limit in the cell and flag the row in a column passed as "
+            "censored= (CENS in event records): 1 below the limit, -1 above."
+        )
+    if "," in cell:
+        return "Read the file with pandas.read_csv, giving decimal=',' or thousands=','."
+    if ":" in cell or cell.count("-") == 2 or cell.count("/") == 2:
+        return "Turn dates and clock times into numbers, such as hours since the first record."
+    return f"Correct it, or leave it blank if missing. If {name} is a factor, use C({name})."
+
+
+def to_labels(values: pd.Series | pd.Index, *, exact: bool = False) -> pd.Series:
+    """Labels as text in which 7, 7.0 and "7 " are the same; missing ones stay missing.
+
+    So are the composed and decomposed forms of a letter in Unicode, unless `exact`.
+    """
+    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "iu":
+        codes, distinct = pd.factorize(np.asarray(values))
+        return pd.Series(pd.array(distinct.astype(str), dtype="str").take(codes))
+    codes, distinct = pd.factorize(np.asarray(values, dtype=object))
+    text = pd.Series(distinct, dtype=object).astype("str").str.strip()
+    text = text if exact else text.str.normalize("NFC")
+    text = text.str.replace(r"^(-?\d+)\.0*$", r"\1", regex=True).mask(text.isin(("", ".")))
+    scientific = text.str.fullmatch(r"\d\.\d+[eE]\+\d+", na=False)
+    if scientific.any():
+        text[scientific] = text[scientific].map(lambda cell: f"{float(cell):.15g}").astype("str")
+    return pd.Series(text.array.take(codes, allow_fill=True))
+
+
+def sort_labels(labels: pd.Series) -> pd.Index:
+    """The distinct labels, in numeric order where all are numbers."""
+    distinct = pd.Index(labels.dropna().unique()).sort_values()
+    numbers = np.asarray(pd.to_numeric(distinct, errors="coerce"), dtype=float)
+    return distinct if np.isnan(numbers).any() else distinct[np.argsort(numbers, kind="stable")]

@@ -1,0 +1,1 @@
+"""Observation models: how responses scatter around the curve."""

@@ -1,0 +1,103 @@
+"""Normal errors: additive, proportional, combined and lognormal."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+from pmnlme.curves.params import Param
+from pmnlme.observations.residual import ObservationModel, Values, root_mean_square
+from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import listing
+
+
+class Gaussian(ObservationModel):
+    """Normal errors on the response or on its logarithm.
+
+    Parameters
+    ----------
+    name
+        ``"additive"``, ``"proportional"``, ``"combined"`` (sd = a + b f) or ``"lognormal"``.
+    **params
+        A `Param` for ``sigma_add``, ``sigma_prop`` or ``sigma_log``, or a number to hold it at.
+    """
+
+    KINDS: Mapping[str, tuple[tuple[str, ...], str]] = {
+        "additive": (("sigma_add",), "y = f + sigma_add e"),
+        "proportional": (("sigma_prop",), "y = f + sigma_prop |f| e"),
+        "combined": (("sigma_add", "sigma_prop"), "y = f + (sigma_add + sigma_prop |f|) e"),
+        "lognormal": (("sigma_log",), "log y = log f + sigma_log e"),
+    }
+
+    def __init__(self, name: str, **params: Param | float) -> None:
+        if not isinstance(name, str) or name not in self.KINDS:
+            raise ValueError(
+                f"residual must be one of {listing(self.KINDS)} or an Observation, not {name!r}."
+            )
+        self.name = name
+        names, self.equation = self.KINDS[name]
+        if extra := set(params) - set(names):
+            raise ValueError(f"{name} error has {listing(names)}, not {listing(extra)}.")
+        given = {key: params.get(key, Param()) for key in names}
+        self.params = {
+            key: replace(value, transform="log", random=False, bounds=None)
+            if isinstance(value, Param)
+            else Param(value, "log", random=False, estimate=False)
+            for key, value in given.items()
+        }
+
+    def _sd(self, f: Any, values: Values) -> Any:
+        terms = [sigma * abs(f) if key == "sigma_prop" else sigma for key, sigma in values.items()]
+        return sum(terms[1:], terms[0])
+
+    def weighted(self, y: Any, f: Any, values: Values, log: Any = np.log) -> Any:
+        """The errors in units of their standard deviation."""
+        error = log(y) - log(f) if self.name == "lognormal" else y - f
+        return error / self._sd(f, values)
+
+    def logp(self, y: Any, f: Any, values: Values) -> TensorVariable:
+        """The normal log-density, on the scale of the response."""
+        jacobian = pt.log(y) if self.name == "lognormal" else 0
+        z = self.weighted(y, f, values, pt.log)
+        return -0.5 * z**2 - pt.log(self._sd(f, values)) - jacobian - 0.5 * np.log(2 * np.pi)
+
+    def log_tail(self, y: Any, side: Any, f: Any, values: Values) -> TensorVariable:
+        """The log of the normal distribution function, by its asymptotic series far out."""
+        if self.name == "lognormal":
+            y = pt.maximum(y, 1e-300)
+        z = side * self.weighted(y, f, values, pt.log)
+        near, far = pt.maximum(z, -25.0), pt.minimum(z, -25.0)
+        series = pt.log((3 / far**4 - 1 / far**2 + 1) / (-far * np.sqrt(2 * np.pi))) - far**2 / 2
+        return pt.where(z < -25.0, series, pt.log(0.5 * pt.erfc(-near / np.sqrt(2))))
+
+    def random(self, f: Any, values: Values, rng: Any) -> Any:
+        """Simulated responses."""
+        error = self._sd(f, values) * rng.standard_normal(np.shape(f))
+        return f * np.exp(error) if self.name == "lognormal" else f + error
+
+    def guess(self, y: Array, f: Array) -> Values:
+        """The root mean square error, in the units of each parameter."""
+        if self.name == "lognormal":
+            return {"sigma_log": root_mean_square(np.log(y / f))}
+        if self.name == "proportional":
+            return {"sigma_prop": root_mean_square(y / f - 1)}
+        spread = root_mean_square(y - f)
+        if self.name == "additive":
+            return {"sigma_add": spread}
+        floor = np.quantile(np.abs(y), 0.25) + 1e-3 * np.abs(y).mean()
+        relative = root_mean_square((y - f) / (floor + np.abs(f)))
+        return {"sigma_add": floor * relative, "sigma_prop": relative}
+
+    def impossible(self, y: Array, f: Array) -> tuple[Array, str]:
+        """Zeros, under the models whose error vanishes there."""
+        mend = "Use residual='combined', or leave those rows out."
+        if self.name == "lognormal" and (y <= 0).any():
+            return y <= 0, f"Lognormal error needs a positive response. {mend}"
+        if self.name == "lognormal":
+            return f <= 0, f"Lognormal error needs a positive prediction. {mend}"
+        if self.name == "proportional":
+            return f == 0, f"Proportional error needs a prediction that is not zero. {mend}"
+        return super().impossible(y, f)

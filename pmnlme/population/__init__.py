@@ -1,0 +1,1 @@
+"""The population model, its priors and its Gaussian approximation."""

@@ -1,0 +1,152 @@
+"""A linear mixed model that imitates the nonlinear one near a fit, with no curve to evaluate."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from pmnlme.population.population_model import PopulationModel, raise_variances
+from pmnlme.population.scales import Scales
+from pmnlme.runtime.arrays import Array
+
+
+class Nodes(NamedTuple):
+    """Each subject's conditional distribution of z as a mixture of normals, one for each mode.
+
+    Components are sorted by `owner`, their subject. `factor` is a lower-triangular root of the
+    covariance.
+    """
+
+    owner: Array
+    centre: Array
+    factor: Array
+    log_share: Array
+
+    @classmethod
+    def single(cls, centre: Array, factor: Array) -> Self:
+        """One component for each subject."""
+        return cls(np.arange(len(centre)), centre, factor, np.zeros(len(centre)))
+
+    def mix(self, first: Array, second: Array) -> tuple[Array, Array]:
+        """Each subject's mean of `first`, and that of `second` plus the covariance of `first`.
+
+        This turns the components' means and covariances into the mixture's, and likewise their
+        gradients and Hessians of the log mass.
+        """
+        if len(self.owner) == self.owner[-1] + 1:
+            return first, second
+        starts = np.flatnonzero(np.diff(self.owner, prepend=-1))
+        share = np.exp(self.log_share)[:, None]
+        mean = np.add.reduceat(share * first, starts)
+        apart = first - mean[self.owner]
+        spread = second + apart[:, :, None] * apart[:, None]
+        return mean, np.add.reduceat(share[..., None] * spread, starts)
+
+
+@dataclass(frozen=True)
+class Modes:
+    """A surrogate of each component of `Nodes`, for when some subjects have several modes."""
+
+    owner: Array
+    log_share: Array
+    each: "GaussianApproximation"
+
+
+@dataclass(frozen=True)
+class GaussianApproximation:
+    """Each subject's log marginal likelihood as a quadratic in its mean.
+
+    `slope` (subject, param) and `weight` (subject, param, param) are the gradient and the negative
+    Hessian at `mean`, under `omega`. Treating the subject's likelihood as Gaussian extends them to
+    any other mean and covariance, which places nodes, warm-starts refits and screens candidates.
+    """
+
+    mean: Array
+    omega: Array
+    slope: Array
+    weight: Array
+    modes: Modes | None = None
+
+    @classmethod
+    def from_moments(
+        cls, mean: Array, omega: Array, random: Array, first: Array, variance: Array
+    ) -> Self:
+        """From the conditional means and covariances of the random effects."""
+        whiten = np.zeros((len(random), len(omega)))
+        whiten[:, random] = own = np.linalg.inv(np.linalg.cholesky(omega[np.ix_(random, random)]))
+        slope = (first - mean[:, random]) @ own.T @ whiten
+        weight = whiten.T @ (np.eye(len(random)) - own @ variance @ own.T) @ whiten
+        return cls(mean, omega, slope, weight)
+
+    def moved(self, mean: Array, omega: Array) -> Self:
+        """The same likelihoods under another population distribution."""
+        modes = self.modes and replace(
+            self.modes, each=self.modes.each.moved(mean[self.modes.owner], omega)
+        )
+        slope = self.slope - (self.weight @ (mean - self.mean)[..., None])[..., 0]
+        change = omega - self.omega
+        at = np.flatnonzero(change.any(axis=0))
+        if not len(at):
+            return type(self)(mean, omega, slope, self.weight, modes)
+        change, rows = change[np.ix_(at, at)], self.weight[:, at]
+        system = np.eye(len(at)) + change @ rows[:, :, at]
+        inverse = 1 / system if len(at) == 1 else np.linalg.inv(system)
+        correction = rows.mT @ inverse @ change
+        slope -= (correction @ slope[:, at, None])[..., 0]
+        return type(self)(mean, omega, slope, self.weight - correction @ rows, modes)
+
+    @property
+    def informed(self) -> Array:
+        """How much the average subject says about each parameter's mean."""
+        return np.nan_to_num(np.abs(np.einsum("njj->nj", self.weight)).mean(axis=0))
+
+    def conditional(self, chol: Array) -> Nodes:
+        """Where each subject's z lies."""
+        if self.modes is not None:
+            nodes = self.modes.each.conditional(chol)
+            return nodes._replace(owner=self.modes.owner, log_share=self.modes.log_share.copy())
+        covariance = np.eye(chol.shape[1]) - chol.T @ self.weight @ chol
+        centre = np.nan_to_num(self.slope @ chol).clip(-30, 30)
+        return Nodes.single(centre, square_root(np.nan_to_num(covariance)))
+
+    def warm_start(self, population: PopulationModel, scales: Scales, rounds: int = 3) -> Array:
+        """Nearly the maximum of the surrogate under `population`, by least squares and EM."""
+        random = population.random
+        # A new or collapsed effect starts where the data can feel it, or it could never grow.
+        least = np.minimum(0.03 / self.informed, (0.2 * scales.width) ** 2)[random]
+        omega = self.omega * population.pattern
+        block, moves = np.ix_(random, random), population.effect_directions(scales)[0]
+        omega[block] = raise_variances(omega[block], least, moves, np.linalg.inv(moves), 1e-3)
+        coef = population.project(self.mean)
+        linear = np.flatnonzero(np.isin(population.owner, random))
+        for _ in range(rounds if len(linear) else 0):
+            here = self.moved(population.mean(coef), omega)
+            score, information = population.contract(here.slope, here.weight)
+            information = information[np.ix_(linear, linear)]
+            if (np.diag(information) <= 0).any():
+                break
+            coef[linear] += np.linalg.solve(
+                information + 1e-13 * np.diag(np.diag(information)), score[linear]
+            )
+            slope = (
+                here.slope - (here.weight @ (population.mean(coef) - here.mean)[..., None])[..., 0]
+            )
+            excess = (slope.T @ slope - here.weight.sum(axis=0)) / len(slope)
+            sd = np.sqrt(np.diag(omega)[random])
+            updated = (omega + omega @ excess @ omega) * population.pattern
+            if not (np.linalg.eigvalsh(updated[block] / np.outer(sd, sd)) > 1e-13).all():
+                break
+            omega = updated
+        return population.pack(coef, omega)
+
+
+def square_root(covariance: Array) -> Array:
+    """Lower-triangular factors, after bringing any matrix that has none back into range."""
+    if covariance.shape[-1] == 1:
+        return np.sqrt(np.where(covariance > 0, covariance, 0.1))
+    try:
+        return np.linalg.cholesky(covariance)
+    except np.linalg.LinAlgError:
+        eigenvalues, axes = np.linalg.eigh(covariance)
+        eigenvalues = np.where(eigenvalues > 0, eigenvalues.clip(1e-12, 9), 0.1)
+        return np.linalg.cholesky(axes * eigenvalues[:, None] @ axes.mT)

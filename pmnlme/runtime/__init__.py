@@ -1,0 +1,1 @@
+"""What every part needs to run: compilation, progress, executors and checkpoints."""

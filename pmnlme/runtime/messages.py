@@ -1,0 +1,13 @@
+"""Quote the user's own values in error messages."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+import numpy as np
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """Quote the first few items for an error message."""
+    first = list(islice(items, most + 1))
+    shown = [repr(x.item() if isinstance(x, np.generic) else x) for x in first[:most]]
+    return ", ".join(shown + ["..."] * (len(first) > most))

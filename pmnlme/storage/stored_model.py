@@ -1,0 +1,180 @@
+"""A model's data and choices as DataTree groups, with no code in them."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import xarray as xr
+
+from pmnlme.curves.params import Param
+from pmnlme.curves.template import Template
+from pmnlme.data.alleles import alleles_of
+from pmnlme.data.event_reader import EventReader
+from pmnlme.data.events import EVENT_COLUMNS
+from pmnlme.data.missing import LeftOut
+from pmnlme.data.table import Data
+from pmnlme.model.model import Model
+from pmnlme.observations.gaussian import Gaussian
+from pmnlme.observations.residual import ObservationModel
+from pmnlme.runtime.messages import listing
+from pmnlme.storage.stored_table import pack, unpack
+
+_FORMAT = 2
+_OTHER_COLUMNS = 100  # of a table this narrow, even the columns that no term reads are kept
+_FIXED = ("transform", "bounds", "estimate", "omega")
+
+
+def _describe(params: Mapping[str, Param]) -> dict[str, Any]:
+    return {
+        name: {
+            "transform": each.transform,
+            "bounds": None if each.bounds is None else list(map(float, each.bounds)),
+            "estimate": bool(each.estimate),
+            "random": bool(each.random),
+            "omega": None if each.omega is None else float(each.omega),
+            "start": None if each.start is None else float(each.start),
+        }
+        for name, each in params.items()
+    }
+
+
+def model_groups(model: Model, candidates: Mapping[str, Iterable[str]]) -> dict[str, xr.Dataset]:
+    """The groups that `read_data` and `rebuild` read. Of the candidates only these are kept."""
+    data, names = model.data, list(model.params)
+    terms = {name: list(each) for name, each in candidates.items()}
+    read = [*model.columns_read, *data.names.values()]
+    for name, each in terms.items():
+        design = model.candidate_designs[name]
+        read += design.take(design.terms.get_indexer(each)).columns_read
+    groups, covariates, stored = {}, data.covariates, []
+    tables = [covariates.records, *covariates.tables]
+    for at, (table, others) in enumerate(zip(tables, covariates.unobserved, strict=True)):
+        needed = [
+            each.columns.isin(read)
+            | (each.columns.str.upper().isin(EVENT_COLUMNS) & (data.events and not at))
+            for each in (table, others)
+        ]
+        kept = table.loc[:, needed[0] | (table.shape[1] <= _OTHER_COLUMNS)]
+        groups[f"table_{at}"] = pack(kept)
+        stored += list(kept.columns)
+        if len(others) and needed[1].any():
+            groups[f"unobserved_{at}"] = pack(others.loc[:, needed[1]])
+    spec = {
+        "format": _FORMAT,
+        "template": model.template.name,
+        "names": {role: name if name is None else str(name) for role, name in data.names.items()},
+        "events": data.events,
+        "left_out": {key: int(count) for key, count in data.left_out.items()},
+        "reasons": data.left_out.reasons,
+        "reader": asdict(data.reader),
+        "alleles": alleles_of(covariates.alleles, stored),
+        "verbatim": covariates.verbatim,
+        "tables": len(tables),
+        "params": _describe(model.template.params),
+        "constants": dict(model.template.constants),
+        "residual": model.observation.name,
+        "gaussian": isinstance(model.observation, Gaussian),
+        "residual_params": _describe(model.observation.params),
+        "covariates": {
+            name: [
+                [term, float(model.held[name][term]) if term in model.held[name] else None]
+                for term in design.terms
+            ]
+            for name, design in model.designs.items()
+        },
+        "candidates": terms,
+        "blocks": [[names[j] for j in block] for block in model.blocks],
+        "priors": sorted([*model.checked_priors.given, *["corr"] * bool(model.checked_priors.lkj)]),
+    }
+    return groups | {"model": xr.Dataset({"spec": ((), json.dumps(spec))})}
+
+
+def read_spec(groups: Mapping[str, xr.Dataset]) -> dict[str, Any]:
+    """The stored choices, in the present format."""
+    spec = json.loads(groups["model"]["spec"].item())
+    if spec.get("format", 1) == 1:
+        # Its cells were fitted as they stand, -99 and - among them, so they are read so again.
+        spec |= {"verbatim": True, "reader": {}, "alleles": "", "reasons": {}}
+    return spec
+
+
+def read_data(groups: Mapping[str, xr.Dataset]) -> Data:
+    """The stored data."""
+    spec = read_spec(groups)
+    records, *tables = whole = [unpack(groups[f"table_{at}"]) for at in range(spec["tables"])]
+    data = Data._of_records(
+        records, None if spec["events"] else spec["names"], tables, spec["verbatim"]
+    )
+    unobserved = tuple(
+        unpack(groups[name]) if (name := f"unobserved_{at}") in groups else table.iloc[:0]
+        for at, table in enumerate(whole)
+    )
+    data.covariates = replace(data.covariates, unobserved=unobserved, alleles=spec["alleles"])
+    data.left_out = LeftOut(spec["left_out"], spec["reasons"])
+    data.reader = EventReader(**spec["reader"])
+    return data
+
+
+def rebuild(
+    spec: Mapping[str, Any],
+    data: Data,
+    template: Template,
+    residual: ObservationModel | None,
+    priors: Mapping[str, Any] | None,
+) -> Model:
+    """The model, given the parts of it that are code. Only starts and random effects may differ."""
+    if not isinstance(template, Template):
+        raise ValueError(f"template must be a Template, not {type(template).__name__}.")
+    if residual is None and not spec["gaussian"]:
+        raise ValueError(
+            f"The fit used a {spec['residual']} Observation: pass it back as residual=."
+        )
+    if residual is None:
+        held = {
+            name: each["start"]
+            for name, each in spec["residual_params"].items()
+            if not each["estimate"]
+        }
+        residual = Gaussian(spec["residual"], **held)
+
+    def essence(params: Mapping[str, Any]) -> list[Any]:
+        return [
+            (name, *(each.get(key) for key in _FIXED), None if each["estimate"] else each["start"])
+            for name, each in params.items()
+        ]
+
+    for what, saved, given in (
+        ("parameters", essence(spec["params"]), essence(_describe(template.params))),
+        ("constants", spec["constants"], template.constants),
+        (
+            "residual",
+            (spec["residual"], essence(spec["residual_params"])),
+            (residual.name, essence(_describe(residual.params))),
+        ),
+    ):
+        if saved != given:
+            raise ValueError(
+                f"This is a different template from the saved {spec['template']}: its {what} "
+                f"were {saved}, not {given}."
+            )
+    params = {
+        name: replace(each, random=spec["params"][name]["random"])
+        for name, each in template.params.items()
+    }
+    model = Model(
+        template.replace(**params),
+        data,
+        covariates={name: dict(terms) for name, terms in spec["covariates"].items()},
+        candidates=spec["candidates"],
+        residual=residual,
+        covariance=spec["blocks"],
+        priors={
+            key: value for key, value in (priors or {}).items() if key not in ("inclusion", "slab")
+        },
+    )
+    if lacking := set(spec["priors"]) - {*model.checked_priors.given, *(priors or ())}:
+        raise ValueError(
+            f"The fit had priors on {listing(sorted(lacking))}: pass them back as priors=."
+        )
+    return model
