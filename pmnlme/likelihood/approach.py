@@ -16,8 +16,10 @@ from pmnlme.population.population_model import PopulationModel, canonical
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.running import Progress
 from pmnlme.saem.exploration import Starts, explore
-from pmnlme.saem.loop import State, Trace, run_saem
+from pmnlme.saem.loop import Run, Saem, State
+from pmnlme.saem.schedule import Schedule
 
+_SETTLED = 0.06  # the drift in log-likelihood at which SAEM has converged
 _CLEARLY = 5.0  # the log-likelihood by which swapped rates must win: a likelihood ratio of 150
 _NEAR = 10.0  # a lower maximum is worth naming if it is within this
 _APART = 12.0  # the squared distance, in standard errors, at which two maxima are not the same
@@ -29,12 +31,13 @@ def maximize(
     rng: np.random.Generator,
     progress: Progress,
     tolerance: float = FINE,
-) -> tuple[Maximum, Trace]:
-    """The maximum from the model's starts, with the SAEM iterates that led to it."""
+    finish: bool = True,
+) -> tuple[Maximum, Run]:
+    """The maximum from the model's starts, with the SAEM run that led to it."""
     try:
         starts = explore(model, rng)
-        rough, trace = approach(model, population, model.density(), starts, rng, progress)
-        return rough.polish(tolerance), trace
+        rough, run = approach(model, population, model.density(), starts, rng, progress, finish)
+        return rough.polish(tolerance) if finish else rough.measure(run.converged), run
     except np.linalg.LinAlgError as error:
         raise ValueError(
             f"The fit lost its precision ({error}). That happens when time or the response is far "
@@ -49,41 +52,53 @@ def approach(
     starts: Starts,
     rng: np.random.Generator,
     progress: Progress,
-) -> tuple[Maximum, Trace]:
-    """Run SAEM from every start, climb on coarse nodes, and keep the best maximum."""
-    random, count = population.random, len(population.design)
-    points, n_curve = starts.points, len(model.template.params)
-    scales = measure_scales(model.params, density, points[-1])
+    finish: bool = True,
+) -> tuple[Maximum, Run]:
+    """Run SAEM from every start and keep the best; to `finish`, also try the restarts."""
+    count, typical = len(population.design), starts.points[-1]
+    scales = measure_scales(model.params, density, typical)
     if any(param.transform == "identity" for param in model.template.params.values()):
-        scales = with_ridges(scales, starts.pooled.curve, points[-1, :n_curve])
-    coef = np.array([population.project(mean) for mean in starts.means(count)])
-    moves, width = population.effect_directions(scales)
-    omega = np.tile(moves * width**2 @ moves.T, (len(points), 1, 1))
-    variance = np.repeat(omega[:, None] / 16, count, axis=1)
-    start = State(coef, omega, population.mean(coef)[..., random], variance)
-    state, trace = run_saem(density, population, scales, start, n_curve, rng, progress)
-
-    progress.show("Finishing on quadrature nodes")
+        scales = with_ridges(scales, starts.pooled.curve, typical[: len(model.template.params)])
     shifts = rng.random(population.offset.shape)
-    contest = _Contest(
-        MarginalLikelihood(population, density, scales, shifts, model.checked_priors), starts
+    marginal = MarginalLikelihood(population, density, scales, shifts, model.checked_priors)
+    saem, contest = (
+        Saem(population, density, model.graphs, scales, typical),
+        _Contest(marginal, starts, finish),
     )
-    for run in range(len(points)):
-        omega = np.zeros(population.pattern.shape)
-        omega[np.ix_(random, random)] = state.omega[run]
-        # A short chain understates the spread, and may not have moved at all.
-        variance = 1.3 * state.variance[run] + 0.2 * state.variance[run].mean(axis=0)
-        mean = population.mean(state.coef[run])
-        near = GaussianApproximation.from_moments(mean, omega, random, state.first[run], variance)
-        contest.enter(population.pack(state.coef[run], omega), near)
-    run = contest.maxima.index(contest.highest)
-    if not np.isfinite(contest.highest.point.objective):
+    prior = marginal.log_prior.expand if marginal.log_prior.active else None
+
+    def run_from(state: State) -> Run:
+        # One Newton step gains more than the last of SAEM's patience, the more so with many
+        # subjects.
+        return saem.run(
+            state,
+            Schedule(_SETTLED * max(3, count / 30) if finish else _SETTLED),
+            rng,
+            progress,
+            prior,
+        )
+
+    moves, width = population.effect_directions(scales)
+    omega, runs = np.zeros(population.pattern.shape), []
+    omega[np.ix_(population.random, population.random)] = moves * (width / 2) ** 2 @ moves.T
+    for mean in starts.means(count):
+        runs.append(run_from(saem.start(population.pack(population.project(mean), omega))))
+        contest.enter(runs[-1].iterates[-1], runs[-1].approximation)
+    first = contest.highest
+    if not np.isfinite(first.point.objective):
         raise ValueError(
             "The likelihood is zero or undefined wherever the fit went. Check the starts, and "
             "that each parameter's transform keeps the curve defined."
         )
+    run = runs[contest.maxima.index(first)]
+    if not finish:
+        return first, run
+    progress.show("Finishing on quadrature nodes")
     contest.restart()
-    return contest.winner(), replace(trace, coef=trace.coef[:, run], omega=trace.omega[:, run])
+    if _apart(first, best := contest.winner()):
+        # The run that is reported is one that ends at the estimates.
+        run = run_from(saem.start(best.theta, *best.integrals.heaviest))
+    return best, run
 
 
 def _height(maximum: Maximum) -> float:
@@ -93,7 +108,8 @@ def _height(maximum: Maximum) -> float:
 class _Contest:
     """Local maxima of one likelihood, on coarse nodes."""
 
-    def __init__(self, marginal: MarginalLikelihood, starts: Starts) -> None:
+    def __init__(self, marginal: MarginalLikelihood, starts: Starts, climbs: bool) -> None:
+        self._most = 25 if climbs else 0
         self._marginal, self._starts, self._mirror = (
             marginal,
             starts,
@@ -193,7 +209,7 @@ class _Contest:
         return bool(own @ preferred < 0)
 
     def _climb(self, point: Point, bar: float = -np.inf) -> Maximum:
-        top = climb(self._marginal, point, self._levels, 0.5, noise=0.3, most=25, bar=bar)
+        top = climb(self._marginal, point, self._levels, 0.5, noise=0.3, most=self._most, bar=bar)
         found = top.point.integrals, np.nan, top.remaining, top.steps
         return Maximum(self._marginal, top.point, top.theta, self._levels, *found)
 

@@ -12,32 +12,37 @@ from pmnlme.likelihood.uncertainty import Uncertainty, assess
 from pmnlme.model.model import Model
 from pmnlme.runtime.messages import listing
 from pmnlme.runtime.running import Seed, running
-from pmnlme.saem.loop import Trace
+from pmnlme.saem.loop import Run
 
 
-def fit(model: Model, *, random_seed: Seed = None, progressbar: bool = True) -> Fit:
+def fit(
+    model: Model, *, finish: bool = True, random_seed: Seed = None, progressbar: bool = True
+) -> Fit:
     """Fit a model by maximum likelihood, leaving its candidates out.
 
-    SAEM runs until its iterates settle, and Newton steps on quadrature nodes finish the climb.
+    SAEM runs until its iterates settle. Newton steps on quadrature nodes then polish them.
     Priors that the user gave are added to the objective; no default prior is.
 
     Parameters
     ----------
     model
         The `Model`.
+    finish
+        ``False`` returns SAEM's own estimates, with the log-likelihood and standard errors there.
+        It tries no restarts.
     random_seed
         An integer or a NumPy generator. The same seed gives the same result.
     progressbar
         Whether long work shows a progress bar.
     """
     with running(progressbar) as progress:
-        maximum, trace = maximize(
-            model, model.population(), np.random.default_rng(random_seed), progress
+        maximum, run = maximize(
+            model, model.population(), np.random.default_rng(random_seed), progress, finish=finish
         )
-        return complete(model, maximum, trace)
+        return complete(model, maximum, run)
 
 
-def complete(model: Model, maximum: Maximum, trace: Trace) -> Fit:
+def complete(model: Model, maximum: Maximum, run: Run) -> Fit:
     """Add standard errors, criteria and the subjects' own estimates to a maximum."""
     population, point, sizes = (
         maximum.population,
@@ -65,8 +70,8 @@ def complete(model: Model, maximum: Maximum, trace: Trace) -> Fit:
         convergence=Convergence(
             maximum.converged,
             _reason(maximum, found, rivals),
-            len(trace.coef),
-            trace.burn_in,
+            len(run.iterates),
+            run.burn_in,
             maximum.steps,
             float(maximum.remaining),
             found.collapsed,
@@ -78,7 +83,7 @@ def complete(model: Model, maximum: Maximum, trace: Trace) -> Fit:
         shrinkage=pd.Series(
             1 - kept, pd.Index(model.random_effects, name="param", dtype="str"), name="shrinkage"
         ),
-        iterates=_iterates(maximum, trace),
+        iterates=_iterates(run),
         order=population.order,
         theta=maximum.theta,
         covariance=found.covariance,
@@ -147,13 +152,10 @@ def _with_held(model: Model, table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def _iterates(maximum: Maximum, trace: Trace) -> pd.DataFrame:
+def _iterates(run: Run) -> pd.DataFrame:
     """The SAEM iterates on the scales of `summary`."""
-    population = maximum.population
-    omega = np.zeros((len(trace.coef), *population.pattern.shape))
-    omega[:, population.random[:, None], population.random] = trace.omega
-    theta = population.pack(trace.coef, omega)
-    values = population.natural_values(population.working_values(theta))
+    population = run.population
+    values = population.natural_values(population.working_values(run.iterates))
     return pd.DataFrame(
         values[:, population.estimated],
         pd.RangeIndex(1, len(values) + 1, name="iteration"),

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from pmnlme.likelihood.log_prior import Bounds, LogPrior
 from pmnlme.likelihood.louis import Louis
 from pmnlme.likelihood.quadrature import Derivatives, Integrals
 from pmnlme.model.evaluator import Density
+from pmnlme.model.log_prior import Bounds, LogPrior
 from pmnlme.population.approximation import GaussianApproximation, Modes
 from pmnlme.population.population_model import PopulationModel
 from pmnlme.population.priors import Priors
@@ -151,8 +151,7 @@ class MarginalLikelihood:
         curvature[louis.moving] = np.abs(derivatives.curvature).mean(axis=0)
         objective, bounds = float(integrals.loglik.sum()) + self.log_prior(theta), None
         if self.log_prior.active:
-            lengths = steps[np.concatenate([population.owner, population.entries[0]])] / 100
-            slope, second, bounds = self.log_prior.expand(theta, lengths)
+            slope, second, bounds = self.log_prior.expand(theta)
             gradient, hessian = gradient + slope, hessian + second
         gradient, hessian = population.restrain(theta, gradient, hessian)
         if not np.isfinite(hessian).all():

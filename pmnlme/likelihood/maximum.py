@@ -41,6 +41,7 @@ class Maximum:
     remaining: float
     steps: int
     rivals: tuple[Rival, ...] | None = None  # None until the subjects' modes have been sought
+    slack: float = 0.05  # what may remain of a fit that has converged
 
     @property
     def population(self) -> PopulationModel:
@@ -65,7 +66,9 @@ class Maximum:
     @property
     def converged(self) -> bool:
         """Whether the maximum was reached, to within the numerical error."""
-        return bool(np.isfinite(self.loglik) and self.remaining < np.fmax(0.05, 2 * self.error))
+        return bool(
+            np.isfinite(self.loglik) and self.remaining < np.fmax(self.slack, 2 * self.error)
+        )
 
     @property
     def between_variance(self) -> Array:
@@ -81,6 +84,27 @@ class Maximum:
             point = with_all_modes(self.marginal, point, levels, None)
         fine = _finish(self.marginal, point, levels, tolerance, self.steps)
         return replace(fine, rivals=self.rivals or ())
+
+    def measure(self, settled: bool) -> "Maximum":
+        """SAEM's own estimates, with the log-likelihood and its derivatives on fine nodes."""
+        marginal, levels, count = self.marginal, self.levels.clip(min=1), len(self.levels)
+        point = marginal.at(self.theta, self.point.approximation, levels, self.point.steps)
+        point = with_all_modes(marginal, point, levels, None)
+        integrals, size = point.integrals.copy(), max(1, count / 1000)
+        error = integrals.refine(levels, FINE * size)[0]
+        remaining = Step(marginal, point).gain(1e-3)
+        return Maximum(
+            marginal,
+            point,
+            point.theta,
+            levels,
+            integrals,
+            error,
+            remaining,
+            0,
+            (),
+            size if settled else 0,
+        )
 
     def refit(self, population: PopulationModel, bar: float = -np.inf) -> "Maximum":
         """The maximum of another structure, warm-started from this one.

@@ -1,6 +1,6 @@
 """The deterministic finish: damped Newton steps on the marginal likelihood."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -33,25 +33,16 @@ class Step:
             information / self._scale[:, None] / self._scale
         )
         self._slope = self._axes.T @ (gradient / self._scale)
-        self._bounds = point.bounds
-        self._to_theta = moves / self._scale @ self._axes
+        self._bounds = point.bounds and replace(
+            point.bounds, normals=point.bounds.normals @ moves / self._scale @ self._axes
+        )
 
     def _solve(self, slope: Array, damping: float) -> Array:
         """The best step along the eigenvectors that stays within the priors' supports."""
-        root = np.sqrt(np.abs(self._eigenvalues) + damping)
-        free = slope / root
-        if self._bounds is not None:
-            normals = self._bounds.normals @ self._to_theta / root
-            length = np.linalg.norm(normals, axis=1) + 1e-300
-            excess = (normals @ free - self._bounds.slack) / length
-            if (excess > 0).any():
-                from scipy.optimize import nnls
-
-                # The nearest feasible point, through its dual.
-                normals /= length[:, None]
-                gram = np.linalg.cholesky(normals @ normals.T + 1e-10 * np.eye(len(normals)))
-                free = free - nnls(gram.T, np.linalg.solve(gram, excess))[0] @ normals
-        return free / root
+        curvature = np.abs(self._eigenvalues) + damping
+        if self._bounds is None:
+            return slope / curvature
+        return self._bounds.nearest(slope / curvature, np.diag(curvature))
 
     @property
     def saddle(self) -> bool:

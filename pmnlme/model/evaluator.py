@@ -1,14 +1,16 @@
 """Graphs bound to data."""
 
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from pmnlme.data.rows import Rows
-from pmnlme.model.graph import Graph
+from pmnlme.model.graph import Graph, Graphs
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.compiler import compile_graph, interpret_graph
 
+_LARGEST = 1e100  # a derivative whose square does not overflow
 _BLOCK = 60_000  # rows or doses times columns in one call, so that temporaries stay in the cache
 
 
@@ -51,3 +53,43 @@ class Density(Evaluator):
         values = self._function(phi, *self._arguments, np.zeros(phi.shape[1:]))[0]
         values[~(values < np.inf)] = -np.inf
         return values
+
+
+class Derivatives:
+    """`Graphs.derivatives` on data: gradients and roots (param, chain, row) at phi in that order.
+
+    Where the graph gives none, as the unused branch of a ``where`` can cause, a difference does.
+    """
+
+    def __init__(self, graphs: Graphs, rows: Rows, steps: Array) -> None:
+        self._graphs, self._rows, self._steps = graphs, rows, steps
+        self._function = compile_graph(graphs.derivatives.frozen)
+        self._arguments = graphs.derivatives.arguments(rows)
+        self.residual = graphs.residual  # which parameters are the observation model's
+
+    def __call__(self, phi: Array) -> tuple[Array, Array]:
+        """The same for each chain."""
+        size, chains, _ = phi.shape
+        phi, found = (
+            np.ascontiguousarray(phi.swapaxes(1, 2)),
+            np.empty((2, size, chains, len(self._rows.time))),
+        )
+        for at, each in zip(
+            found.reshape(2 * size, chains, -1), self._function(phi, *self._arguments), strict=True
+        ):
+            at[:] = each.T
+        if not np.abs(found).max() < _LARGEST:
+            wrong = ~(np.abs(found) < _LARGEST).all(axis=0)
+            for j in np.flatnonzero(wrong.any(axis=(1, 2))):
+                move = np.eye(size)[j, :, None, None] * self._steps[j]
+                slope = (self._pointwise(phi + move) - self._pointwise(phi - move)).T / (
+                    2 * self._steps[j]
+                )
+                found[:, j] = np.where(
+                    wrong[j], np.where(np.abs(slope) < _LARGEST, slope, 0), found[:, j]
+                )
+        return found[0], found[1]
+
+    @cached_property
+    def _pointwise(self) -> Evaluator:
+        return Evaluator(self._graphs.pointwise, self._rows, compiled=True)

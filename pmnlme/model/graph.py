@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.gradient import NullTypeGradError
 from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
@@ -126,10 +127,13 @@ class Graphs:
         self._phi = phi = pt.tensor("phi", dtype="float64", shape=(None, None, None))
         params: Mapping[str, Param] = {**template.params, **residual.params}
         subject = inputs["subject"]
+        self._working = working = [phi[index] for index in range(len(params))]
+        self._transformed = list(map(Param.symbolic, params.values(), working))
         natural = {
-            name: param.symbolic(phi[index])[subject]
-            for index, (name, param) in enumerate(params.items())
+            name: each[subject] for name, each in zip(params, self._transformed, strict=True)
         }
+        self._natural, self._residual = natural, residual
+        self.residual = np.array([name in residual.params for name in params])
         self._curve = trace_curve(template, inputs, natural, rows)
         values = {name: natural[name] for name in residual.params}
         y = inputs["response"][:, None]
@@ -143,6 +147,49 @@ class Graphs:
     def pointwise(self) -> Graph:
         """The log-probability of each observation."""
         return self._freeze([self._logp])
+
+    @cached_property
+    def derivatives(self) -> Graph:
+        """Each observation's gradient in phi, and then a root r of its information ``r r'``.
+
+        Where PyTensor has no derivative they are NaN.
+        """
+        natural, curve, residual = self._natural, self._curve, self._residual
+        values = {name: natural[name] for name in residual.params}
+        own = [each for name, each in natural.items() if name not in values]
+
+        def grad(of: TensorVariable, by: list[TensorVariable]) -> list[TensorVariable]:
+            return pt.grad(
+                None,
+                by,
+                known_grads={of: pt.ones_like(of)},
+                consider_constant=by,
+                disconnected_inputs="ignore",
+            )
+
+        try:
+            jacobian, scores = grad(curve, own), grad(self._logp, [curve, *values.values()])
+        except NullTypeGradError:
+            return self._freeze([self._logp * np.nan] * (2 * len(natural)))
+        roots = scores
+        if hasattr(residual, "_sd"):
+            sd = residual._sd(curve, values)
+            by_f, *by_sigma = (
+                np.sqrt(2) * each / sd for each in grad(sd, [curve, *values.values()])
+            )
+            location = 1 / (sd * curve) if residual.name == "lognormal" else 1 / sd
+            roots = [pt.sqrt(location**2 + by_f**2), *by_sigma]
+        subject = self._inputs["subject"]
+        chain = [
+            grad(each, [x])[0][subject]
+            for each, x in zip(self._transformed, self._working, strict=True)
+        ]
+        by_natural = [
+            [*(first * each for each in jacobian), *rest] for first, *rest in (scores, roots)
+        ]
+        return self._freeze(
+            [x * slope for each in by_natural for x, slope in zip(each, chain, strict=True)]
+        )
 
     def _freeze(self, outputs: Sequence[TensorVariable], *last: TensorVariable) -> Graph:
         reached = set(ancestors(outputs))

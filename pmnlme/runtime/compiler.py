@@ -1,29 +1,85 @@
-"""Turn graphs into functions: compiled once, or interpreted where that is quick enough."""
+"""Turn graphs into functions: compiled once, or interpreted where that is quick enough.
 
+This module holds what the project uses of PyTensor's Numba back end beyond its public interface.
+"""
+
+import hashlib
+import inspect
 import threading
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
+import numba
 import numpy as np
 import pytensor
+import pytensor.tensor as pt
 from pytensor.compile.mode import Mode, get_mode
+from pytensor.graph import Apply, Op
 from pytensor.graph.fg import FrozenFunctionGraph
+from pytensor.link.numba.cache import compile_numba_function_src
 
 from pmnlme.runtime.arrays import Array
 
 _LOCK = threading.RLock()
+_PLAIN = {
+    f"pytensor.{name}"
+    for name in ("scalar.basic", "scalar.math", "tensor.elemwise", "tensor.subtensor")
+} | {"pmnlme.curves.superposition"}
+
+
+def _lower(inputs: Sequence[Any], outputs: Sequence[Any], keep: bool) -> Any:
+    """The bare Numba function of a graph, which holds no state, so threads can share it."""
+    from pytensor.link.numba.dispatch.basic import numba_funcify
+
+    numba_funcify.register(NumbaOp, lambda op, **_: _routine(type(op)))
+    # With fast maths, fresh and cached code round differently, and a seed would not repeat.
+    with _LOCK, pytensor.config.change_flags(numba__fastmath=False, numba__cache=keep):
+        results = [pytensor.Out(each, borrow=True) for each in outputs]
+        function = pytensor.function(
+            list(inputs), results, mode=get_mode("NUMBA"), on_unused_input="ignore"
+        )
+    return function.vm.jit_fn  # type: ignore[attr-defined]
+
+
+def _on_demand(
+    name: str, count: int, key: str, build: Callable[[], tuple[Any, Any]], share: bool
+) -> Any:
+    """A Numba function that is kept on disk under `key`, and built only if it is not there.
+
+    PyTensor's own cache is found only after a graph has been rewritten, which would take most of
+    the time from starting Python to a first fit. With `share` its parts are kept too, for other
+    graphs.
+    """
+
+    class Names(dict[str, Any]):
+        def __missing__(self, wanted: str) -> Any:
+            if wanted != "graph":
+                raise KeyError(wanted)
+            whole = _lower(*build(), keep=share).py_func
+            # What PyTensor keeps is a wrapper, which would be one more function to compile.
+            whole = whole.__globals__["jitable_func"].py_func if share else whole
+            self[wanted] = numba.njit(whole, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+            return self[wanted]
+
+    arguments = ", ".join(f"x{at}" for at in range(count))
+    source, key = f"def {name}({arguments}): return graph({arguments})", _digest(_source_key(), key)
+    stub = compile_numba_function_src(source, name, Names(__name__=__name__), cache_key=key)
+    return numba.njit(stub, cache=True)
 
 
 @lru_cache(maxsize=256)
 def compile_graph(frozen: FrozenFunctionGraph) -> Callable[..., Any]:
-    """Compile with Numba. Equal graphs share the result, and PyTensor keeps it on disk."""
-    # With fast maths, fresh and cached code round differently, and a seed would not repeat.
-    with _LOCK, pytensor.config.change_flags(numba__fastmath=False):
+    """Compile with Numba. Equal graphs share the result, which is also kept on disk."""
+
+    def build() -> tuple[Any, Any]:
         graph = frozen.unfreeze()
-        function = pytensor.function(graph.inputs, graph.outputs, mode=get_mode("NUMBA"))
-    # The bare Numba function holds no state, so threads can share it.
-    return function.vm.jit_fn  # type: ignore[attr-defined]
+        return graph.inputs, graph.outputs
+
+    if (key := _graph_key(frozen)) is None:
+        return _lower(*build(), keep=True)
+    return _on_demand("curve", len(frozen.inputs), key, build, share=True)
 
 
 @lru_cache(maxsize=256)
@@ -38,3 +94,89 @@ def interpret_graph(frozen: FrozenFunctionGraph) -> Callable[..., Any]:
             return function(*inputs)
 
     return run
+
+
+def kernel(**shapes: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Compile a function of PyTensor variables into one of arrays, once on a machine.
+
+    Each argument's shape is its axes' names, with 1 for an axis that broadcasts, as in
+    ``"param 1 subject"``, and any dtype after a colon. The machine code is found again by the
+    source that it was made from, so a later process does not even build the graph.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        names = list(inspect.signature(function).parameters)
+
+        def build() -> tuple[Any, Any]:
+            inputs = [_variable(name, shapes[name]) for name in names]
+            return inputs, function(*inputs)
+
+        return _on_demand(function.__name__, len(names), function.__module__, build, share=False)
+
+    return decorate
+
+
+class NumbaOp(Op):
+    """An operation of a `kernel`, given by a Numba `routine` and its `signature`."""
+
+    routine: Any
+    signature: Any
+
+    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
+        """See PyTensor's `Op`."""
+        found = type(self).routine(*inputs)
+        for storage, value in zip(
+            output_storage, found if len(node.outputs) > 1 else [found], strict=True
+        ):
+            storage[0] = value
+
+
+@cache
+def _routine(kind: type[NumbaOp]) -> Any:
+    return numba.njit(
+        [kind.signature], error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
+    )(kind.routine)
+
+
+def _variable(name: str, description: str) -> Any:
+    axes, _, dtype = description.partition(":")
+    shape = tuple(1 if axis == "1" else None for axis in axes.split())
+    return pt.tensor(name, dtype=dtype or "float64", shape=shape)
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+@cache
+def _source_key() -> str:
+    """Changes with PyTensor's version, and with any source that machine code is made from."""
+    root = Path(__file__).parents[1]
+    files = [Path(__file__), *sorted(root.glob("saem/*.py")), *sorted(root.glob("curves/*.py"))]
+    return _digest(pytensor.__version__, [each.read_bytes() for each in files])
+
+
+def _graph_key(graph: FrozenFunctionGraph) -> str | None:
+    """A digest of a graph, or None if it has an operation that its name does not fully describe."""
+    numbers = {each: at for at, each in enumerate(graph.inputs)}
+    parts: list[Any] = [str(each.type) for each in graph.inputs]
+
+    def name(x: Any) -> Any:
+        return numbers[x] if x in numbers else (str(x.type), np.asarray(x.data).tolist())
+
+    for node in graph.toposort():
+        op = getattr(node.op, "scalar_op", node.op)
+        if type(op).__module__ not in _PLAIN or hasattr(op, "fgraph"):
+            return None
+        props = [getattr(op, each) for each in getattr(op, "__props__", ())]
+        parts.append(
+            (
+                type(op),
+                str(node.op),
+                props,
+                list(map(name, node.inputs)),
+                [str(x.type) for x in node.outputs],
+            )
+        )
+        numbers |= {each: (len(parts), at) for at, each in enumerate(node.outputs)}
+    return _digest(parts, list(map(name, graph.outputs)))

@@ -1,127 +1,122 @@
-"""The updates of the population parameters."""
+"""The maximisation step: Fisher scoring in the linear mixed model that the statistics define.
 
-from typing import Protocol
+EM climbs as if the random effects had been seen, and crawls where the data say little about them.
+Scoring uses the information that is really there. The Cholesky factor of Omega moves by
+``chol (I + E)``, with E triangular, which is a parameter expansion (Liu, Rubin and Wu 1998): it
+keeps Omega positive, and a variance of any size can shrink or grow by the same factor in a step.
+"""
 
-import numpy as np
+from typing import Any
 
-from pmnlme.model.differences import differences
-from pmnlme.population.population_model import PopulationModel, raise_variances
-from pmnlme.population.scales import Scales
-from pmnlme.runtime.arrays import Array
-from pmnlme.saem.simulation import Chains
+import pytensor.tensor as pt
 
+from pmnlme.runtime.compiler import kernel
+from pmnlme.saem.algebra import cholesky, product
 
-class Prior(Protocol):
-    """The prior's share of the update, which is all that sets MAP apart from maximum likelihood."""
-
-    scatter: Array  # added to the sum of squares of the random effects
-    freedom: float  # added to their number
-    effects: Array  # the candidates' part of the mean: (run, subject, effect)
-
-    def update(self, residual: Array, precision: Array) -> bool:
-        """Refit `effects`, given what the mean leaves over; say whether they are settled."""
+_NUMBER, _VECTOR, _MATRIX = "1 1 1", "entry 1 1", "entry entry 1"
+_EACH = "effect effect subject"
+_PICK = "entry effect 1"
 
 
-class LinearUpdate:
-    """Closed forms for the parameters with a random effect: least squares, then Omega."""
+@kernel(
+    slope="param 1 subject",
+    weight="param param subject",
+    centre="effect 1 subject",
+    covariance=_EACH,
+    excess="effect effect 1",
+    design="param entry subject",
+    rows=_PICK,
+    columns=_PICK,
+    identity="effect effect 1",
+    ones="effect 1 1",
+    same=_MATRIX,
+)
+def scores(
+    slope: Any,
+    weight: Any,
+    centre: Any,
+    covariance: Any,
+    excess: Any,
+    design: Any,
+    rows: Any,
+    columns: Any,
+    identity: Any,
+    ones: Any,
+    same: Any,
+) -> list[Any]:
+    """The score and information of the coefficients, then those of the free entries of E.
 
-    def __init__(self, population: PopulationModel, scales: Scales) -> None:
-        random = population.random
-        self._moves = population.effect_directions(scales)[0]
-        self._back, self._floor = np.linalg.inv(self._moves), 1e-8 * scales.unit[random] ** 2
-        self.which = np.flatnonzero(np.isin(population.owner, random))
-        self.owner = np.searchsorted(random, population.owner[self.which])
-        self._design = population.design[:, self.which]
-        self._gram = self._design.T @ self._design
-        self._held = population.held_omega[random]
-        self._pattern = population.pattern[np.ix_(random, random)]
-
-    def coefficient_step(self, residual: Array, precision: Array) -> Array:
-        """The generalised least squares fit of `residual` (run, subject, effect)."""
-        owner = self.owner
-        score = (self._design.T @ residual @ precision)[:, np.arange(len(owner)), owner]
-        information = self._gram * precision[:, owner[:, None], owner]
-        return np.linalg.solve(information, score[..., None])[..., 0]
-
-    def omega(self, chains: Chains, mean: Array, prior: Prior | None, least: Array) -> Array:
-        """The covariance of the random effects, with no variance under that of `least`."""
-        first = chains.first
-        eta = first - mean
-        scatter = chains.second.sum(axis=1) - first.mT @ first + eta.mT @ eta
-        if prior is None:
-            omega = scatter * self._pattern / eta.shape[1]
-        else:
-            omega = (scatter * self._pattern + prior.scatter) / (eta.shape[1] + prior.freedom)
-        if self._held.any():
-            scale = np.where(
-                self._held, self._held / np.sqrt(np.einsum("rjj->rj", omega) + 1e-300), 1
-            )
-            omega *= scale[:, :, None] * scale[:, None]
-        lowest = np.einsum("rjk,jk->rj", self._back @ least, self._back) + self._floor
-        return raise_variances(omega, lowest, self._moves, self._back, 1e-4)
-
-
-class NewtonUpdate:
-    """Newton steps on the complete-data likelihood, for parameters with no random effect.
-
-    These have no sufficient statistic. With gains that decrease as in the stochastic
-    approximation, this is a Robbins-Monro scheme whose fixed point zeroes the marginal score.
+    For the coefficients they are ``sum X' slope`` and ``sum X' weight X``. With W = I - C, entry
+    jk has the score ``sum (E[z z'] - I)_jk``, and the information ``sum W_jl W_km + W_jm W_kl``
+    with entry lm. `rows` and `columns` pick each entry's j and k.
     """
+    explained = identity - covariance
+    by_row, by_column = product(rows, explained), product(columns, explained)
+    across = [
+        product(one, other, "right") for one in (rows, columns) for other in (by_row, by_column)
+    ]
+    second = product(centre, centre, "right", total=True, onto=excess)
+    second = product(identity, explained, total=True, onto=second, sign=-1)
+    # The excess is symmetric only on average.
+    picked = (product(rows, second) * columns + product(columns, second) * rows) / 2
+    return [
+        product(design, slope, "left", total=True),
+        product(design, product(weight, design), "left", total=True),
+        product(picked, ones),
+        product(same, across[0] * across[3] + across[1] * across[2], total=True),
+    ]
 
-    _FRACTIONS = (1.0, 0.25, 0.05)
 
-    def __init__(self, population: PopulationModel, scales: Scales, n_curve: int) -> None:
-        self.which = np.flatnonzero(~np.isin(population.owner, population.random))
-        self._params, self._owner = np.unique(population.owner[self.which], return_inverse=True)
-        self._design, self._loading = (
-            population.design[:, self.which],
-            population.loading[self.which],
-        )
-        self._width = scales.width[population.owner[self.which]]
-        self._annealed = (population.owner[self.which] >= n_curve) & (
-            self.which < population.n_typical
-        )
-        self._axes = np.eye(len(population.names))[:, self._params]
-        self._scales, self._steps = scales, scales.steps()
-        self.error = self._width.copy()  # a rough standard error of each coefficient
+@kernel(score=_VECTOR, information=_MATRIX, radius=_VECTOR, identity=_MATRIX, ones=_VECTOR)
+def scoring_step(score: Any, information: Any, radius: Any, identity: Any, ones: Any) -> list[Any]:
+    """``information^-1 score``, damped so that no entry moves by more than its `radius`.
 
-    def step(self, chains: Chains, gain: float, fall: float) -> Array:
-        """Move the chains and return the change in the coefficients (run, coefficient).
+    Also returns the damped information. Only an entry that asks for more than its radius is
+    damped, so a variance on its way to zero does not hold the others back.
+    """
+    own = product(information * identity, ones)
+    damping = pt.maximum(pt.abs(score) / radius - own, 0) + 0.005 / radius**2 + 1e-12 * own
+    information += identity * damping
+    inverse = cholesky(information)[1]
+    step = product(inverse, product(inverse, score), "left")
+    length = pt.sqrt(product(step / radius, step / radius, "left"))
+    return [pt.clip(step / pt.maximum(length / 2, 1), -radius, radius), information]
 
-        The residual's parameters drop by at most `fall`, which anneals them.
-        """
-        gradient, hessian = differences(
-            chains.density, chains.phi, chains.loglik, self._axes, self._steps[self._params]
-        )
-        design, owner, width = self._design, self._owner, self._width
-        score = (chains.narrow(gradient)[..., owner] * design).sum(axis=1) * width
-        local = chains.narrow(hessian)
-        information = -np.stack(
-            [design[:, p] @ (local[..., owner[p], owner] * design) for p in range(len(owner))],
-            axis=1,
-        )
-        curvature = np.zeros(len(self._steps))
-        curvature[self._params] = np.einsum("rnjj->j", local) / (len(local) * len(design))
-        self._steps = self._scales.steps(curvature)
-        eigenvalues, axes = np.linalg.eigh(information * width[:, None] * width)
-        inverse = axes / (np.abs(eigenvalues)[:, None] + 1) @ axes.mT
-        self.error = np.sqrt(np.einsum("rpp->rp", inverse)) * width
-        step = (inverse @ score[..., None])[..., 0]
-        step = np.where(self._annealed, step.clip(-fall, 1), step)
-        step *= gain * width / np.abs(step).max(axis=1, keepdims=True).clip(min=1)
 
-        taken = np.zeros_like(step)
-        pending = np.ones(len(step), dtype=bool)
-        for fraction in self._FRACTIONS:
-            trial = chains.phi + chains.widen(design @ (fraction * step[..., None] * self._loading))
-            loglik = chains.density(trial)
-            change = np.where(loglik == chains.loglik, 0, loglik - chains.loglik)
-            better = pending & (chains.narrow(change.sum(axis=0)) > -0.01)
-            columns = np.repeat(better, chains.count)
-            chains.phi = np.where(columns, trial, chains.phi)
-            chains.loglik = np.where(columns, loglik, chains.loglik)
-            taken[better] = fraction * step[better]
-            pending &= ~better
-            if not pending.any():
-                break
-        return taken
+@kernel(
+    z="effect chain subject",
+    proposed="effect 1 subject",
+    centre="effect 1 subject",
+    factor=_EACH,
+    inverse=_EACH,
+    pull="effect param subject",
+    shift="param 1 subject",
+    expansion="effect effect 1",
+    gain=_NUMBER,
+)
+def follow(
+    z: Any,
+    proposed: Any,
+    centre: Any,
+    factor: Any,
+    inverse: Any,
+    pull: Any,
+    shift: Any,
+    expansion: Any,
+    gain: Any,
+) -> list[Any]:
+    """The `Chains` and conditional means, once the means have moved by `shift` and chol by `expansion`.
+
+    The chains move as the conditional means do, so they need no time to catch up. The centre of
+    the proposals follows only by `gain`: one that leant on the latest draw would bias the next.
+    """
+    proposed += gain * (centre - proposed)
+    root = cholesky(product(expansion, expansion, "left"))[1]
+    undo = product(product(root, root, "left"), expansion, "right")
+    after = [product(undo, product(pull, shift, onto=x, sign=-1)) for x in (proposed, centre)]
+    return [
+        product(factor, z - proposed, "left"),
+        after[0],
+        product(undo, inverse, "right"),
+        after[1],
+    ]

@@ -1,32 +1,47 @@
 """The gains of the stochastic approximation, and when to stop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from pmnlme.runtime.arrays import Array
 
 
-@dataclass(frozen=True)
+@dataclass
 class Schedule:
-    """Gain 1 until the iterates stop drifting, then ``k ** (-2/3)`` while they settle."""
+    """The gain stays at 1 while the steps keep their direction, and falls each time that they turn.
 
-    window: int = 15
-    least_burn_in: int = 60
-    most_burn_in: int = 450
-    smoothing: int = 24
-    cooling: float = 0.9  # the least share of a variance that one burn-in iteration keeps
-    newton_every: int = 3
+    That is Kesten's (1958) rule. The run has converged when no iterate of the latest window lies
+    more than `tolerance` from the last, measured as a log-likelihood by the information. Its gains
+    add up to `window`, which is how many full steps a drift has to show itself.
+    """
 
-    def gain(self, iteration: int, burn_in: int | None) -> float:
-        """The weight of this iteration's draws."""
-        return 1.0 if burn_in is None else float(iteration - burn_in + 2) ** (-2 / 3)
+    tolerance: float
+    window: float = 3.0
+    least: int = 4
+    most: int = 1500
+    burn_in: int = 0  # the iterations with gain 1
+    _turns: int = 0
+    _gains: list[float] = field(default_factory=list)
+    _steps: list[Array] = field(default_factory=list)
 
-    def stationary(self, iterates: list[Array], error: Array) -> bool:
-        """Whether the last two windows agree, to within their noise and the standard errors."""
-        if len(iterates) < self.least_burn_in or len(iterates) % self.window:
+    @property
+    def gain(self) -> float:
+        """The weight of the next draws."""
+        return (1 + self._turns) ** -0.8
+
+    def has_converged(self, step: Array, information: Array) -> bool:
+        """Take note of a step, and say whether the run may stop."""
+        steps, pushed = self._steps, information @ step
+        self._gains.append(self.gain)
+        self.burn_in += not self._turns
+        self._turns += len(steps) >= self.least and steps[-1] @ pushed < 0
+        steps.append(step)
+        if step @ pushed > 2 * self.tolerance:
             return False
-        recent = np.array(iterates[-2 * self.window :])
-        drift = recent[self.window :].mean(axis=0) - recent[: self.window].mean(axis=0)
-        noise = np.diff(recent, axis=0).std(axis=0)
-        return bool((np.abs(drift) < error + 3 * noise).all())
+        count = max(self.least, 1 + int(np.searchsorted(np.cumsum(self._gains[::-1]), self.window)))
+        back = np.cumsum(steps[: -count - 1 : -1], axis=0)
+        return (
+            count <= len(steps)
+            and ((back @ information) * back).sum(axis=1).max() < 2 * self.tolerance
+        )

@@ -1,28 +1,24 @@
-"""The spike-and-slab MAP along a grid of spike variances (SAEMVS; Naveau et al. 2024).
+"""The spike-and-slab MAP along a grid of spike variances (SAEMVS; Naveau et al. 2024)."""
 
-``beta | delta ~ N(0, spike or slab)``, ``delta ~ Bernoulli(alpha)`` and ``alpha ~ Beta(a, b)``, on
-standardised candidates. The grid is the batch dimension of one SAEM run.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import logit
 
 from pmnlme.likelihood.maximum import Maximum
 from pmnlme.model.candidates import Candidates, Pair
 from pmnlme.population.inclusion import Inclusion, for_param, variances
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.running import Progress
-from pmnlme.saem.loop import State, run_saem
+from pmnlme.saem.loop import Saem
 from pmnlme.saem.schedule import Schedule
-from pmnlme.selection.ridge import SampleSpace
+from pmnlme.saem.spike_slab import CandidateEffects, SampleSpace, SpikeAndSlab
+from pmnlme.selection.ridge import SampleSpace as Old
 
 _GRID = np.geomspace(1e-6, 1e-2, 20)  # spike over slab
-_SCHEDULE = Schedule(window=10, least_burn_in=20, most_burn_in=60, smoothing=12, newton_every=8)
-_WIDE = 0.01  # below this probability a column's prior variance is taken as the spike's
+
+type Map = Mapping[int, CandidateEffects]  # the MAP at one spike variance, by parameter
 
 
 @dataclass(frozen=True)
@@ -33,75 +29,6 @@ class Setting:
     spikes: Array
     slab: float
     inclusion: Inclusion
-
-
-class Shrinkage:
-    """The MAP of one parameter's candidate effects, for each spike variance."""
-
-    def __init__(self, setting: Setting, spikes: Array, columns: Array, beta: Array) -> None:
-        self.setting, self.spikes, self.slab = setting, spikes, setting.slab
-        self._log_odds = setting.inclusion.log_odds[setting.space.pool.design.term_of]
-        self._shared = np.isnan(self._log_odds)
-        self.beta = np.zeros((len(spikes), len(self._shared)))
-        self.beta[:, columns] = beta
-        self.alpha = np.full(len(spikes), (len(columns) + 0.5) / (len(self._shared) + 1))
-        self.chosen = np.zeros(self.beta.shape, dtype=bool)
-
-    def probability(self) -> Array:
-        """The chance that each coefficient comes from the slab: (spike, column)."""
-        prior = logit(self.alpha)[:, None]
-        if not self._shared.all():
-            prior = np.where(self._shared, prior, self._log_odds)
-        odds = self.beta**2 * ((1 / self.spikes - 1 / self.slab) / 2)[:, None]
-        odds += prior + np.log(self.spikes / self.slab)[:, None] / 2
-        return 1 / (1 + np.exp(-odds))
-
-    def threshold(self) -> Array:
-        """The size of coefficient at which that chance is one half, under the shared rate."""
-        odds = np.log(self.slab / self.spikes) / 2 - logit(self.alpha)
-        return np.sqrt(2 * odds.clip(min=0) / (1 / self.spikes - 1 / self.slab))
-
-    def update(self, target: Array, noise: Array) -> tuple[Array, bool]:
-        """One EM step; returns the fitted values, and whether the supports stayed as they were."""
-        inclusion, slab = self.setting.inclusion, self.probability()
-        total = slab @ self._shared + inclusion.a - 1
-        count = self._shared.sum()
-        self.alpha = (total / max(count + inclusion.a + inclusion.b - 2, 1)).clip(1e-12, 1 - 1e-12)
-        highest = slab.max(axis=0)
-        wide = np.flatnonzero(highest > _WIDE)
-        wide = wide[np.argsort(-highest[wide], kind="stable")[: target.shape[1]]]
-        spikes = self.spikes[:, None]
-        extra = 1 / ((1 - slab[:, wide]) / spikes + slab[:, wide] / self.slab) - spikes
-        self.beta, fitted = self.setting.space.solve(
-            target, noise, self.spikes, wide, extra.clip(min=0)
-        )
-        before, self.chosen = self.chosen, slab >= 0.5
-        return fitted, np.array_equal(before, self.chosen)
-
-
-class SpikeAndSlab:
-    """The prior's share of the SAEM update, one parameter at a time given the others."""
-
-    freedom = 3.0
-
-    def __init__(
-        self, parts: Mapping[int, Shrinkage], random: Array, effects: Array, variance: Array
-    ) -> None:
-        self.parts, self.effects, self._random = parts, effects, random
-        self.scatter = np.diag(0.01 * variance)
-
-    def update(self, residual: Array, precision: Array) -> bool:
-        """See `pmnlme.saem.maximization.Prior`."""
-        settled = True
-        for param, part in self.parts.items():
-            j = np.searchsorted(self._random, param)
-            noise = 1 / precision[:, j, j]
-            own = (residual @ precision[:, :, j, None])[..., 0] * noise[:, None]
-            fitted, same = part.update(own + self.effects[..., j], noise)
-            residual[..., j] -= fitted - self.effects[..., j]
-            self.effects[..., j] = fitted
-            settled &= same
-        return settled
 
 
 class Path:
@@ -125,7 +52,7 @@ class Path:
             grid = wide * _GRID if own_spikes is None else np.sort(variances("spikes", own_spikes))
             if grid[-1] >= wide:
                 raise ValueError(f"Every spike variance must be under {name}'s slab, {wide:.4g}.")
-            space = SampleSpace(candidates.pools[param], population.basis(param))
+            space = SampleSpace.of(candidates.pools[param], population.basis(param))
             self.settings[param] = Setting(space, grid, wide, inclusion[param])
         if len({len(setting.spikes) for setting in self.settings.values()}) > 1:
             raise ValueError("spikes must hold as many values for each parameter.")
@@ -136,61 +63,69 @@ class Path:
         progress: Progress,
         grid: slice = slice(None),
         support: frozenset[Pair] | None = None,
-    ) -> dict[int, Shrinkage]:
-        """The MAP at these grid positions, from forward selection or else from `support`."""
-        base, population, random = self.base, self.base.population, self.base.population.random
-        found = base.integrals
-        centre, root = found.conditional
-        first, factor = (found.mean + centre @ found.chol.T)[:, random], found.chol[random] @ root
-        eta, effects, parts = first - found.mean[:, random], np.zeros_like(first), {}
+    ) -> list[Map]:
+        """The MAP at these grid positions, each from forward selection or else from `support`."""
+        base, found, pools = self.base, self.base.integrals, self.candidates.pools
+        population, marginal = base.population.with_blocks(base.population.blocks), base.marginal
+        random, (centre, root) = population.random, found.conditional
+        eta, effects, starts = centre @ found.chol.T, np.zeros_like(found.mean), {}
         for param, setting in self.settings.items():
-            j, space = np.searchsorted(random, param), setting.space
             if support is None:
-                columns = space.forward(eta[:, j], most=len(eta) // 5 + 1)
+                old = Old.__new__(Old)
+                old.pool, old.always = pools[param], setting.space.always
+                columns = old.forward(eta[:, param], most=len(eta) // 5 + 1)
             else:
-                columns = space.pool.design.columns(
+                columns = pools[param].design.columns(
                     [term for p, term in sorted(support) if p == param]
                 )
-            beta, effects[:, j] = space.least_squares(eta[:, j], columns)
-            parts[param] = Shrinkage(setting, setting.spikes[grid], columns, beta)
-        variance = factor @ factor.mT + np.diag(1e-4 * self._variance[random])
-        omega = np.diag(((eta - effects) ** 2 + np.einsum("njj->nj", variance)).mean(axis=0))
-
-        def each_run(values: Array) -> Array:
-            return np.repeat(values[None], len(next(iter(parts.values())).spikes), axis=0)
-
-        start = State(*map(each_run, (population.unpack(base.theta)[0], omega, first, variance)))
-        prior = SpikeAndSlab(parts, random, each_run(effects), np.diag(omega))
-        n_curve, marginal = len(self.candidates.model.template.params), base.marginal
-        run_saem(
-            marginal.density,
+            beta, effects[:, param] = setting.space.least_squares(eta[:, param], columns)
+            starts[param] = columns, beta
+        root, eta = (found.chol @ root)[:, random], (eta - effects)[:, random]
+        variance = (eta**2 + (root**2).sum(axis=2)).mean(axis=0) + 1e-4 * self._variance[random]
+        omega, sd = np.zeros(population.pattern.shape), np.sqrt(variance)
+        omega[random, random] = variance
+        saem = Saem(
             population,
+            marginal.density,
+            self.candidates.model.graphs,
             marginal.scales,
-            start,
-            n_curve,
-            rng,
-            progress,
-            prior,
-            _SCHEDULE,
+            base.typical,
         )
-        return parts
+        theta = population.pack(base.population.unpack(base.theta)[0], omega)
+        state = saem.start(theta, eta / sd, root / sd[:, None] + 1e-3 * np.eye(len(sd)))
 
+        maps = []
+        for at in range(len(next(iter(self.settings.values())).spikes))[grid]:
+            parts = {
+                param: CandidateEffects(
+                    each.space,
+                    each.inclusion,
+                    pools[param].design.term_of,
+                    each.spikes[at],
+                    each.slab,
+                    *starts[param],
+                )
+                for param, each in self.settings.items()
+            }
+            prior = SpikeAndSlab(population, parts, effects.T[:, None], variance)
+            # Only the support is wanted of each run, and it settles long before the estimates do.
+            schedule = Schedule(len(eta) / 50, window=2, least=2, most=40)
+            saem.run(state, schedule, rng, progress, prior.omega_prior, prior)
+            maps.append(parts)
+        return maps
 
-def term_probabilities(part: Shrinkage) -> Array:
-    """The slab probability of each term, which for a factor is that of its likeliest column."""
-    return np.maximum.reduceat(
-        part.probability(), part.setting.space.pool.design.bounds[:-1], axis=1
-    )
+    def probabilities(self, parts: Map) -> dict[int, Array]:
+        """The slab probability of each term, which for a factor is that of its likeliest column."""
+        bounds = {param: self.candidates.pools[param].design.bounds[:-1] for param in parts}
+        return {j: np.maximum.reduceat(part.probability, bounds[j]) for j, part in parts.items()}
 
-
-def supports(parts: Mapping[int, Shrinkage]) -> list[frozenset[Pair]]:
-    """The terms that pass the threshold, for each spike variance."""
-    passed = {param: term_probabilities(part) >= 0.5 for param, part in parts.items()}
-    return [
-        frozenset(
-            (param, int(term))
-            for param, rows in passed.items()
-            for term in np.flatnonzero(rows[run])
-        )
-        for run in range(len(next(iter(passed.values()), ())))
-    ]
+    def supports(self, maps: Sequence[Map]) -> list[frozenset[Pair]]:
+        """The terms that pass the threshold, for each spike variance."""
+        return [
+            frozenset(
+                (param, term)
+                for param, chances in self.probabilities(parts).items()
+                for term in np.flatnonzero(chances >= 0.5).tolist()
+            )
+            for parts in maps
+        ]

@@ -17,7 +17,7 @@ from pmnlme.runtime.messages import listing
 from pmnlme.runtime.running import Progress, Seed, running
 from pmnlme.selection.conclusion import conclude
 from pmnlme.selection.moves import covariate_moves
-from pmnlme.selection.path import Path, supports, term_probabilities
+from pmnlme.selection.path import Path
 from pmnlme.selection.penalties import Choice, Extended
 from pmnlme.selection.result import PathRecord, Selection
 from pmnlme.selection.scored_models import ScoredModels
@@ -120,8 +120,8 @@ class Run:
         self._path = Path(
             penalty.candidates, base, penalty.inclusion, settings.spikes, settings.slab
         )
-        self._parts = self._path.run(rng, progress) if self._path.settings else {}
-        self._choices = [Choice(support, blocks) for support in supports(self._parts)]
+        self._maps = self._path.run(rng, progress) if self._path.settings else []
+        self._choices = [Choice(support, blocks) for support in self._path.supports(self._maps)]
         # Small supports go first, so that each starts from a fit that is close to it.
         for choice in sorted(dict.fromkeys(self._choices), key=lambda each: len(each.support)):
             models.score([choice], models.best, "path")
@@ -136,12 +136,21 @@ class Run:
         """The path of each parameter."""
         models = np.array([list(self.models.scored).index(choice) for choice in self._choices])
         found = {}
-        for param, part in self._parts.items():
-            design = self._candidates.pools[param].design
-            chosen, beta = self._chosen(param)[design.term_of], part.beta.astype(np.float32)
-            name = list(self._candidates.model.params)[param]
-            found[name] = PathRecord(
-                part.spikes, part.slab, design.labels, chosen, beta, part.threshold(), models
+        for param, setting in self._path.settings.items():
+            design, parts = (
+                self._candidates.pools[param].design,
+                [each[param] for each in self._maps],
+            )
+            beta = np.array([part.beta for part in parts], dtype=np.float32)
+            thresholds = np.array([part.threshold for part in parts])
+            found[list(self._candidates.model.params)[param]] = PathRecord(
+                setting.spikes,
+                setting.slab,
+                design.labels,
+                self._chosen(param)[design.term_of],
+                beta,
+                thresholds,
+                models,
             )
         return found
 
@@ -151,13 +160,12 @@ class Run:
         If the path never met that support, the MAP is sought again starting from it. Candidates
         on a parameter with no random effect are not on the path, and get 0 or 1.
         """
-        parts, found = self._parts, {}
-        if parts:
-            wanted = frozenset(pair for pair in self.models.best.choice.support if pair[0] in parts)
-            if wanted not in supports(parts):
-                parts = self._path.run(self._rng, self._progress, slice(None, None, 5), wanted)
-            misses = np.array([len(each ^ wanted) for each in supports(parts)])
-            run = np.flatnonzero(misses == misses.min())[-1]
-            found = {param: term_probabilities(part)[run] for param, part in parts.items()}
+        maps, path, found = self._maps, self._path, {}
+        if maps:
+            wanted = frozenset(x for x in self.models.best.choice.support if x[0] in path.settings)
+            if wanted not in path.supports(maps):
+                maps = path.run(self._rng, self._progress, slice(None, None, 5), wanted)
+            misses = np.array([len(each ^ wanted) for each in path.supports(maps)])
+            found = path.probabilities(maps[np.flatnonzero(misses == misses.min())[-1]])
         values = [found.get(param, self._chosen(param)) for param in self._candidates.pools]
         return pd.Series(np.concatenate([[], *values]), self._candidates.index, name=MAP_KIND)

@@ -19,6 +19,19 @@ class Bounds:
     normals: Array
     slack: Array
 
+    def nearest(self, step: Array, information: Array) -> Array:
+        """The step within the limits that is closest in this metric, found through its dual."""
+        if (self.normals @ step <= self.slack).all():
+            return step
+        from scipy.optimize import nnls
+
+        whiten = np.linalg.inv(np.linalg.cholesky(information))
+        normals = self.normals @ whiten.T
+        length = np.linalg.norm(normals, axis=1) + 1e-300
+        normals, excess = normals / length[:, None], (self.normals @ step - self.slack) / length
+        gram = np.linalg.cholesky(normals @ normals.T + 1e-10 * np.eye(len(normals)))
+        return step - nnls(gram.T, np.linalg.solve(gram, excess))[0] @ normals @ whiten
+
 
 class LogPrior:
     """The sum of the priors' log-densities on their natural scales, with no Jacobian."""
@@ -33,6 +46,7 @@ class LogPrior:
         self.active = bool(self._priors) or (self._lkj != 1 and len(population.pairs[0]) > 0)
         if not self.active:
             return
+        self._steps = 1e-5 * width[np.concatenate([population.owner, population.entries[0]])]
         per_unit = width[population.owner] * np.diag(population.to_user)
         self._width = np.concatenate([per_unit, width[population.random]])[self.at]
         limits = np.array([prior.support for prior in self._priors]).reshape(-1, 2)
@@ -72,9 +86,9 @@ class LogPrior:
             self._each(inside[None]).sum() + self._correlations(theta[None])[0] - _OUTSIDE * stray
         )
 
-    def expand(self, theta: Array, steps: Array) -> tuple[Array, Array, Bounds]:
+    def expand(self, theta: Array) -> tuple[Array, Array, Bounds]:
         """The gradient, the Hessian and the priors' supports, near `theta`."""
-        values = self._population.working_values
+        values, steps = self._population.working_values, self._steps
         working = values(theta)[self.at]
         inside = working.clip(self._low, self._high)
         room = np.minimum(inside - self._low, self._high - inside)
