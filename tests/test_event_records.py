@@ -37,7 +37,6 @@ def assert_plain(data):
         ("C 1,2,0,999\n", "1,4"),
         ("Checked by the site,,,\n", "1,4"),
         ("C1,2,0,999\n", None),
-        ("C3,0,10,.\nC3,1,0,999\nC4,0,10,.\nC4,1,0,999\n", None),
     ],
 )
 def test_rows_commented_out_in_the_id(read, rows, before):
@@ -293,3 +292,84 @@ def test_a_table_to_predict_is_read_like_the_fitted_one(tmp_path):
         pd.testing.assert_frame_equal(found, expected, check_index_type=False)
         later = pd.DataFrame({"ID": [2], "DAT1": "1/2/2024", "TIME": "20:30"})
         assert nl.predict(each, later, interval=None)["time"].item() == 30 * 24 + 12.5
+
+
+def relabelled(labels):
+    rows = "".join(f"{x},0,100,.\n{x},1,0,8\n{x},4,0,5\n" for x in labels)
+    return "ID,TIME,AMT,DV\n" + rows
+
+
+@pytest.mark.parametrize("labels", ["99 100 C101 102", "1 2 3 C4 C5 C6", "1.1 1.10 100 1E2 A"])
+def test_a_label_on_every_row_is_a_subject(read, labels):
+    data = read(relabelled(labels.split()))
+    assert set(data.subjects) == set(labels.split()) and data.left_out["rows"] == 0
+
+
+def test_whole_subjects_are_commented_out_on_request(read):
+    data = read(PLAIN + "C3,0,10,.\nC3,1,0,999\nC4,0,10,.\nC4,1,0,999\n", ignore="C")
+    assert_plain(data)
+    assert data.left_out == {"rows": 4, "subjects": 0} and "commented out: 4" in repr(data)
+    with pytest.raises(ValueError, match="may be a subject"):
+        read(PLAIN + "C9,1,0,999\n")
+
+
+def test_a_first_column_of_labels_is_no_column_of_flags(read):
+    def with_first(cells):
+        return "\n".join(map(",".join, zip(cells.split(), PLAIN.splitlines(), strict=True)))
+
+    for cells in ("CENTER C1 . . C2 . .", "CYCLE . C1 C2 . C1 ."):
+        assert_plain(read(with_first(cells)))
+    with pytest.raises(ValueError, match=r"may be labels, or flags.*ignore='C'"):
+        read(with_first("CENTER C1 . . . . ."))
+
+
+def test_a_missing_code_is_blank_in_a_condition(read):
+    text = PLAIN.replace("\n", ",70\n").replace("DV,70", "DV,WT") + "2,9,0,1,-99\n"
+    assert read(text, ignore="WT < 50").n_obs == 5
+    for ignore in ("WT == -99", "WT.EQ.-99", "WT in [-99, 0]", "WT == '.'"):
+        assert_plain(read(text, ignore=ignore))
+
+
+def predicted(result, table, **options):
+    return nl.predict(result, pd.DataFrame(table), interval=None, **options)
+
+
+def dosed_fit(table, **options):
+    curve = nl.template(a=nl.Param(1, random=False))(
+        lambda time, doses, a: a * doses.remaining(1e-12)
+    )
+    return fit(nl.Model(curve, nl.Data.from_nonmem(table, **options)))
+
+
+def test_ignore_applies_to_the_fitted_records_alone():
+    table = pd.read_csv(io.StringIO(relabelled([1, 2, 5]).replace("1,4,0,5", "1,4,0,5\n1,12,0,9")))
+    result = dosed_fit(table, ignore=["TIME > 10", "ID == 5"])
+    regimen = {"TIME": [0, 12, 24, 30], "AMT": [10, 10, 10, 0]}
+    for more in ({}, {"ID": "new"}, {"ID": 5}, {"ID": 1, "DV": [0, 0, 0, 2]}):
+        found = predicted(result, regimen | more)["estimate"].item()
+        assert found == pytest.approx(30 * estimates(result)["a"])
+    pd.testing.assert_frame_equal(predicted(result, table), nl.predict(result, interval=None))
+    assert len(predicted(result, table[table["ID"] == 5])) == 2
+    with pytest.warns(UserWarning, match="ignored by 'TIME > 10'"):
+        assert len(predicted(result, table[table["ID"] == 1])) == 2
+
+
+def test_a_list_of_times_names_its_subjects():
+    table = pd.read_csv(io.StringIO(relabelled([7, "C8", 7, "1.1"])))
+    result = dosed_fit(table, returning_ids="new")
+    ids = ["7", "C8", "7"]
+    assert predicted(result, {"ID": ids, "TIME": [1, 2, 3]})["subject"].tolist() == ids
+    ids = ["8", "C9", "1.10"]
+    assert set(predicted(result, {"ID": ids, "AMT": 1}, times=1)["subject"]) == set(ids)
+
+
+def test_clock_times_count_from_the_start_of_the_fitted_records():
+    table = pd.read_csv(io.StringIO(dated("DATE", "1/30/2024", "1/31/2024")))
+    result = dosed_fit(table)
+    later = pd.DataFrame({"ID": [1], "DATE": "2/1/2024", "TIME": "10:15", "DV": 3})
+    for new in (later, nl.Data.from_nonmem(later)):
+        assert nl.predict(result, new, interval=None)["time"].item() == 49
+    for other in (later.drop(columns="DATE"), later.assign(DATE=2), later.assign(DATE="2/1")):
+        for new in (other, nl.Data.from_nonmem(other)):
+            with pytest.raises(ValueError, match=r"fitted with dates and times.*ambiguous"):
+                nl.predict(result, new)

@@ -46,19 +46,23 @@ def elapsed(
     labels: pd.Series,
     order: str | None,
     zero: Mapping[str, Sequence[float]],
-) -> tuple[Array, str | None, dict[str, Sequence[float]]]:
+) -> tuple[Array, str | None, str, dict[str, Sequence[float]]]:
     """Hours since each subject's first record, or since its day and hour in `zero`.
 
-    Also returns the order in which the dates were read, and every subject's day and hour.
+    Also returns the order in which the dates were read, their form, and every subject's day and
+    hour. Only days of one form can be compared.
     """
     if times.dtype.kind == "M":
         times = pd.to_datetime(times, utc=True).dt.strftime("%Y-%m-%d %H:%M:%S.%f")
     if (both := times.astype("str").str.strip().str.extract(_DATED))[0].notna().any():
         dates = both[0].fillna(times.astype("str")).rename(times.name)
         times = both[1].fillna("0:00").rename(times.name)
-    hours, days = to_hours(times), np.zeros(len(times))
+    hours, days, form = to_hours(times), np.zeros(len(times)), "clock times without dates"
     if dates is not None:
         days, order = _days(dates, labels, order)
+        form = "days of the study" if days.max() < 1e5 else "dates and times"
+        if dates.astype("str").str.fullmatch(r"\s*\d+[-/. ]\d+\s*").all() and days.max() >= 1e5:
+            form = "dates without years"
     moments = pd.DataFrame({"day": days, "hour": hours})
     first = moments.groupby(labels.to_numpy()).first()
     late = (hours >= 24) & (days > first["day"].reindex(labels).to_numpy())
@@ -71,7 +75,7 @@ def elapsed(
     starts = {**dict(zip(first.index, first.to_numpy().tolist(), strict=True)), **zero}
     since = moments.to_numpy() - pd.DataFrame(starts).T.reindex(labels).to_numpy()
     # Rounded like the times of additional doses, which they must be able to meet.
-    return np.round(since @ [24, 1], 10), order, starts
+    return np.round(since @ [24, 1], 10), order, form, starts
 
 
 def _days(dates: pd.Series, labels: pd.Series, order: str | None) -> tuple[Array, str | None]:

@@ -1,5 +1,7 @@
 """Turn the cells of users' tables into numbers and labels, or say why not."""
 
+import re
+import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
 from itertools import islice
@@ -65,6 +67,10 @@ def is_factor(column: pd.Series) -> bool:
 def to_numbers(column: pd.Series) -> Array:
     """The column as floats, with NaN where a cell is missing."""
     name = column.name
+    if column.dtype.kind in "biuf":
+        numbers = column.to_numpy(float, na_value=np.nan)
+        if not np.isinf(numbers).any():
+            return numbers
     kind = pd.api.types.infer_dtype(column)
     if kind.startswith(("date", "time", "period")):
         raise ValueError(
@@ -96,22 +102,33 @@ def _mend(cell: str, name: object) -> str:
     return f"Correct it, or leave it blank if missing. If {name} is a factor, use C({name})."
 
 
+def numbers_in(column: pd.Series) -> Array:
+    """The column's numbers, and NaN for anything else."""
+    if column.dtype.kind in "mM":
+        return np.full(len(column), np.nan)
+    if column.dtype.kind not in "biuf":
+        column = pd.to_numeric(tidy(column.astype(object)), errors="coerce")
+    return column.to_numpy(float, na_value=np.nan)
+
+
 def to_labels(values: pd.Series | pd.Index, *, exact: bool = False) -> pd.Series:
     """Labels as text in which 7, 7.0 and "7 " are the same; missing ones stay missing.
 
     So are the composed and decomposed forms of a letter in Unicode, unless `exact`.
     """
-    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "iu":
-        codes, distinct = pd.factorize(np.asarray(values))
-        return pd.Series(pd.array(distinct.astype(str), dtype="str").take(codes))
-    codes, distinct = pd.factorize(np.asarray(values, dtype=object))
-    text = pd.Series(distinct, dtype=object).astype("str").str.strip()
-    text = text if exact else text.str.normalize("NFC")
-    text = text.str.replace(r"^(-?\d+)\.0*$", r"\1", regex=True).mask(text.isin(("", ".")))
-    scientific = text.str.fullmatch(r"\d\.\d+[eE]\+\d+", na=False)
-    if scientific.any():
-        text[scientific] = text[scientific].map(lambda cell: f"{float(cell):.15g}").astype("str")
-    return pd.Series(text.array.take(codes, allow_fill=True))
+    whole = isinstance(values.dtype, np.dtype) and values.dtype.kind in "iu"
+    codes, distinct = pd.factorize(np.asarray(values, dtype=None if whole else object))
+    text = [_label(str(cell).strip(), exact) for cell in distinct]
+    return pd.Series(pd.array(text, dtype="str").take(codes, allow_fill=True))
+
+
+def _label(text: str, exact: bool) -> str | None:
+    if text.isascii() and text.isdigit():
+        return text
+    if re.fullmatch(r"\d\.\d+[eE]\+\d+", text):
+        return f"{float(text):.15g}"
+    text = re.sub(r"^(-?\d+)\.0*$", r"\1", text if exact else unicodedata.normalize("NFC", text))
+    return None if text in ("", ".") else text
 
 
 def sort_labels(labels: pd.Series) -> pd.Index:

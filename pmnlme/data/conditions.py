@@ -2,13 +2,14 @@
 
 import ast
 import re
+from collections.abc import Collection
 from functools import reduce
 from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.columns import MISSING, column_of, tidy, to_labels, unknown_column
+from pmnlme.data.columns import MISSING, column_of, numbers_in, tidy, to_labels, unknown_column
 from pmnlme.data.labels import fold, recode
 from pmnlme.data.terms import OPERATORS, Formula
 from pmnlme.runtime.arrays import Array
@@ -18,10 +19,14 @@ _FORTRAN |= {"EQN": "==", "NEN": "!=", "AND": "and", "OR": "or", "NOT": "not"}
 
 
 class Condition(Formula):
-    """A test of each record. A blank cell meets no comparison but ``== '.'``."""
+    """A test of each record. A blank cell meets no comparison but ``== '.'``.
 
-    def __init__(self, text: str, table: pd.DataFrame) -> None:
+    A `missing` code such as -99 is blank, except in a comparison with that very number.
+    """
+
+    def __init__(self, text: str, table: pd.DataFrame, missing: Collection[float]) -> None:
         super().__init__(text)
+        self.missing, self._blanks = missing, list(missing)
         self.table, self.spelling = table, {fold(name): name for name in table.columns[::-1]}
         # The odd parts are quoted, and stay as they are.
         parts = re.split(r"""("[^"]*"|'[^']*')""", re.sub(r"(?i)^\s*IGNORE\s*=", "", self.source))
@@ -40,12 +45,12 @@ class Condition(Formula):
         """The column, in any letter case."""
         if fold(name) not in self.spelling:
             raise KeyError(unknown_column(name, self.table.columns))
-        return column_of(self.table, name if name in self.table else self.spelling[fold(name)])
+        column = column_of(self.table, name if name in self.table else self.spelling[fold(name)])
+        return column.mask(np.isin(numbers_in(column), self._blanks) & (fold(name) != "id"))
 
     def values(self, name: str) -> Array:
         """The column's numbers, and NaN for its text."""
-        numbers = pd.to_numeric(tidy(self.read(name).astype(object)), errors="coerce")
-        return numbers.to_numpy(float, na_value=np.nan)
+        return numbers_in(self.read(name))
 
     def _truth(self, node: ast.expr) -> Array:
         """1 for true, 0 for false, and a half where a blank leaves it open."""
@@ -64,6 +69,8 @@ class Condition(Formula):
         raise self.unsupported(node)
 
     def _compare(self, sign: ast.cmpop, left: ast.expr, right: ast.expr) -> Array:
+        named = numbers_in(pd.Series([ast.unparse(side).strip("'") for side in (left, right)]))
+        self._blanks = [code for code in self.missing if code not in named]
         match sign, left, right:
             case ast.In() | ast.NotIn(), _, ast.List(elts=items) | ast.Tuple(elts=items) if items:
                 found = reduce(np.maximum, (self._compare(ast.Eq(), left, x) for x in items))

@@ -11,7 +11,7 @@ import pandas as pd
 from pmnlme.data.alleles import ALLELES, alleles_of
 from pmnlme.data.columns import column_of, is_text, tidy, to_labels, unknown_column
 from pmnlme.data.genotypes import Genotypes
-from pmnlme.data.labels import fold, recode
+from pmnlme.data.labels import as_id, as_value, fold, recode
 from pmnlme.data.missing import without_marks
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
@@ -201,12 +201,13 @@ def match_tables(
         if subject not in table.columns and len(alike) == 1:
             table = table.rename(columns={alike[0]: subject})
         by_column = subject in table.columns
-        labels = to_labels(column_of(table, subject) if by_column else table.index, exact=exact)
+        cells = column_of(table, subject) if by_column else table.index
+        labels = to_labels(cells, exact=exact)
         if not by_column and isinstance(table.index, pd.RangeIndex) and table.index.name is None:
             _check_no_other_labels(table, subject, subjects)
         keys = subjects
         if ids is not None:
-            labels = recode(labels, subjects)
+            labels = recode(labels, subjects, as_value if cells.dtype.kind == "f" else as_id)
             keys = subjects.where(subjects.isin(labels), [ids.get(x, x) for x in subjects])
         wanted = labels.isin(keys).to_numpy()
         if (twice := wanted & labels.duplicated().to_numpy()).any():

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.columns import tidy, to_labels, to_numbers, unknown_column
+from pmnlme.data.columns import numbers_in, tidy, to_labels, to_numbers, unknown_column
 from pmnlme.data.doses import Schedule, expand_records
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
@@ -32,11 +32,12 @@ _SYNONYMS = {
 
 def event_names(table: pd.DataFrame, needed: Iterable[str] = ()) -> dict[str, str]:
     """The table's spelling of each of NONMEM's columns that it has."""
-    upper = table.columns.str.upper()
-    reserved = upper.isin(EVENT_COLUMNS)
-    if (twice := upper.duplicated(keep=False) & reserved).any():
-        raise ValueError(f"The columns {listing(table.columns[twice])} mean the same. Keep one.")
-    names = dict(zip(upper[reserved], table.columns[reserved], strict=True))
+    reserved = [name for name in table.columns.tolist() if name.upper() in EVENT_COLUMNS]
+    names = {name.upper(): name for name in reserved}
+    if len(names) < len(reserved):
+        keys = [name.upper() for name in reserved]
+        twice = [name for name in reserved if keys.count(name.upper()) > 1]
+        raise ValueError(f"The columns {listing(twice)} mean the same. Keep one.")
     if lacking := [key for key in needed if key not in names]:
         mend = _renaming(table, [key for key in _SYNONYMS if key not in names])
         raise ValueError(
@@ -44,6 +45,11 @@ def event_names(table: pd.DataFrame, needed: Iterable[str] = ()) -> dict[str, st
             + (mend or f"To rename one, pass columns={{'its name': {lacking[0]!r}}}.")
         )
     return names
+
+
+def numbers_of(table: pd.DataFrame, name: str | None) -> Array:
+    """A column as numbers; one that the table lacks is blank."""
+    return np.full(len(table), np.nan) if name is None else to_numbers(table[name])
 
 
 def _renaming(table: pd.DataFrame, keys: Iterable[str]) -> str:
@@ -68,7 +74,7 @@ def check_flags(table: pd.DataFrame) -> None:
     explained = np.zeros(len(table), dtype=bool)
     for key in {"CENS", "MDV", "EVID", "AMT"}.intersection(names):
         explained |= _is_set(table[names[key]])
-    for name, column in table.items():
+    for name in table.columns.tolist():
         if str(name).upper() == "AMOUNT" and "AMT" not in names:
             raise ValueError(
                 f"There is no column 'AMT'. If {name!r} holds the doses, pass "
@@ -76,9 +82,9 @@ def check_flags(table: pd.DataFrame) -> None:
             )
         if (
             re.fullmatch("BLQ|BQL|BLOQ", str(name).upper())
-            and (flagged := _is_set(column) & ~explained).any()
+            and (flagged := _is_set(table[name]) & ~explained).any()
         ):
-            flag = to_labels(column[flagged])[0]
+            flag = to_labels(table[name][flagged])[0]
             raise ValueError(
                 f"Column {name!r} is not supported under that name. To censor the rows that it "
                 f"flags, with the limit in DV, pass columns={{{name!r}: 'CENS'}}. To leave them "
@@ -91,15 +97,8 @@ class Events:
 
     def __init__(self, table: pd.DataFrame) -> None:
         self.table, self.names = table, event_names(table, ("ID", "TIME", "DV"))
-        self.values = {key: self._numbers(key) for key in _NUMERIC}
+        self.values = {key: numbers_of(table, self.names.get(key)) for key in _NUMERIC}
         self._classify()
-
-    def _numbers(self, key: str) -> Array:
-        return (
-            to_numbers(self.table[self.names[key]])
-            if key in self.names
-            else np.full(len(self.table), np.nan)
-        )
 
     def _refuse(self, where: Array, problem: str, table: pd.DataFrame | None = None) -> None:
         if where.any():
@@ -111,9 +110,9 @@ class Events:
 
     def check_nothing_is_lost(self) -> None:
         """Refuse columns and flags that say something which the fit would not hear."""
-        for name in self.table.columns:
-            for pattern, mend in _UNSUPPORTED.items():
-                if re.fullmatch(pattern, name.upper()) and _is_set(self.table[name]).any():
+        for pattern, mend in _UNSUPPORTED.items():
+            for name in filter(re.compile(pattern, re.I).fullmatch, self.table.columns.tolist()):
+                if _is_set(self.table[name]).any():
                     raise ValueError(f"Column {name!r} is not supported. {mend.format(name=name)}")
         wanted = self.samples & (self.values["MDV"] != 1)
         censored = np.zeros(len(wanted), dtype=bool)
@@ -129,7 +128,7 @@ class Events:
     def unused_responses(self) -> dict[str, int]:
         """How many values of DV stand on records that are no observations; 0 is a filler."""
         cells = tidy(self.table[self.names["DV"]][~self.samples])
-        filled = (cells.notna() & (pd.to_numeric(cells, errors="coerce") != 0)).to_numpy(bool)
+        filled = cells.notna().to_numpy() & (numbers_in(cells) != 0)
         dose = np.isin(self.evid[~self.samples], (1, 4))
         return {
             "DV on a dose record": int((filled & dose).sum()),
@@ -139,7 +138,7 @@ class Events:
     def _classify(self) -> None:
         """Decide what each record is, and refuse those that are invalid or unsupported."""
         given, refuse = self.values, self._refuse
-        v = {key: np.nan_to_num(values) for key, values in given.items()}
+        v = {key: np.where(np.isnan(values), 0.0, values) for key, values in given.items()}
         refuse(to_labels(self.table[self.names["ID"]]).isna().to_numpy(), "ID is blank.")
         refuse(np.isnan(given["TIME"]), "TIME is blank or missing.")
         endless = (v["SS"] > 0) & (v["AMT"] == 0) & (v["RATE"] > 0)
@@ -148,7 +147,7 @@ class Events:
         refuse(~np.isin(evid, range(5)), "EVID must be 0, 1, 2, 3 or 4.")
         refuse(~np.isin(v["MDV"], (0, 1)), "MDV must be 0 or 1.")
         refuse(~np.isin(v["SS"], (0, 1, 2)), "SS must be 0, 1 or 2.")
-        mend = "" if "AMT" in self.names else _renaming(self.table, ["AMT"])
+        mend = "" if "AMT" in self.names or not dose.any() else _renaming(self.table, ["AMT"])
         refuse(dose & np.isnan(given["AMT"]) & ~endless, f"a dose needs an AMT. {mend}".strip())
         for key in ("AMT", "DUR", "ADDL", "II"):
             refuse(v[key] < 0, f"{key} is negative.")
@@ -194,13 +193,15 @@ class Events:
         self._reset, self.starts = evid >= 3, (evid >= 3) | (v["SS"] == 1)
         self.evid, self.samples = evid, evid == 0
         self.seen = self.samples & (v["MDV"] == 0)
-        self.seen[self.seen] = ~np.isnan(to_numbers(self.table[self.names["DV"]][self.seen]))
+        self.response = np.full(len(evid), np.nan)
+        self.response[self.seen] = to_numbers(self.table[self.names["DV"]].iloc[self.seen])
+        self.seen = ~np.isnan(self.response)
         self._check_one_output()
 
     def _check_one_output(self) -> None:
-        for name in self.table.columns[
-            self.table.columns.str.upper().isin(("CMT", "DVID", "YTYPE"))
-        ]:
+        for name in self.table.columns.tolist():
+            if name.upper() not in ("CMT", "DVID", "YTYPE"):
+                continue
             kinds = to_labels(self.table[name][self.seen]).dropna()
             if len(kinds := kinds[(kinds != "0") | (name.upper() != "CMT")].unique()) > 1:
                 raise ValueError(

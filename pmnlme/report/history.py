@@ -4,6 +4,7 @@ Every rule here looks at one subject alone, and only at its doses, covariates an
 prediction does not depend on which other subjects or times are asked for.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -12,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.data.columns import to_labels, to_numbers
-from pmnlme.data.events import DOSE_COLUMNS, EVENT_COLUMNS, Events, event_names
+from pmnlme.data.events import DOSE_COLUMNS, Events, event_names, numbers_of
 from pmnlme.data.table import Data
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
@@ -27,7 +28,7 @@ class Records:
     """
 
     table: pd.DataFrame
-    facts: pd.DataFrame
+    facts: dict[str, Array]
 
     @classmethod
     def read(
@@ -36,96 +37,89 @@ class Records:
         """The records of the subjects whose number is not -1."""
         source = np.flatnonzero(subject >= 0)
         table, none = table.iloc[source], np.zeros(len(source))
-        evid, starts, seen = none, none > 0, none == 0
-        if events:
+        if events and len(source):
             read = Events(table)
-            evid, starts, seen = read.evid, read.starts, read.seen
-        facts = {
-            "subject": subject[source],
-            "time": to_numbers(table[time]),
-            "response": to_numbers(table[response].mask(~seen)),
-            "evid": evid,
-            "starts": starts,
-            "source": source,
-        }
-        return cls(table.reset_index(drop=True), pd.DataFrame(facts))
+            evid, starts, values = read.evid, read.starts, read.response
+        else:
+            evid, starts, values = none, none > 0, to_numbers(table[response])
+        facts = {"subject": subject[source], "time": to_numbers(table[time]), "response": values}
+        facts |= {"evid": evid, "starts": starts, "source": source}
+        return cls(table.reset_index(drop=True), facts)
 
     @classmethod
     def fitted(cls, data: Data, subjects: pd.Index, columns: Sequence[str]) -> Self:
         """The records that `data` holds of these subjects, observed or not."""
-        covariates, (subject, time, response) = data.covariates, _roles(data)
-        idle = covariates.unobserved[0]
-        numbers = (
-            subjects.get_indexer(data.subjects)[covariates.owner],
-            subjects.get_indexer(pd.Index(to_labels(idle[subject], exact=covariates.verbatim))),
-        )
-        parts = []
-        for table, number in zip((covariates.records, idle), numbers, strict=True):
-            read = table.columns.isin([*columns, subject, time, response])
-            read |= table.columns.str.upper().isin(EVENT_COLUMNS) & data.events
-            parts.append(cls.read(table.loc[:, read], number, time, response, data.events))
+        covariates = data.covariates
+        subject, time, response = (str(data.names[x]) for x in ("subject", "time", "response"))
+        read = [*columns, subject, time, response]
+        read += event_names(covariates.records).values() if data.events else ()
+        numbered = [(covariates.records, subjects.get_indexer(data.subjects)[covariates.owner])]
+        if len(idle := covariates.unobserved[0]):
+            labels = to_labels(idle[subject], exact=covariates.verbatim)
+            numbered.append((idle, subjects.get_indexer(pd.Index(labels))))
+        parts = [
+            cls.read(table.loc[:, table.columns.isin(read)], number, time, response, data.events)
+            for table, number in numbered
+        ]
         return cls.join(parts).assign(source=-1)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         """One after another."""
-        parts = [each for each in parts if len(each.facts)] or parts[:1]
-        return cls(
-            pd.concat([each.table for each in parts], ignore_index=True),
-            pd.concat([each.facts for each in parts], ignore_index=True),
-        )
+        parts = [each for each in parts if len(each.table)] or parts[:1]
+        if len(parts) == 1:
+            return parts[0]
+        facts = {fact: np.concatenate([each[fact] for each in parts]) for fact in parts[0].facts}
+        return cls(pd.concat([each.table for each in parts], ignore_index=True), facts)
 
     def __getitem__(self, fact: str) -> Array:
-        return self.facts[fact].to_numpy()
+        return self.facts[fact]
 
     def take(self, rows: Array) -> Self:
         """Some of the rows, by number or by a mask."""
-        table, facts = (each.iloc[rows].reset_index(drop=True) for each in (self.table, self.facts))
-        return type(self)(table, facts)
+        facts = {fact: values[rows] for fact, values in self.facts.items()}
+        return type(self)(self.table.iloc[rows].reset_index(drop=True), facts)
 
     def assign(self, **facts: Array | float) -> Self:
         """With more facts, or other values for some."""
-        return replace(self, facts=self.facts.assign(**facts))
+        more = {fact: np.full(len(self.table), values) for fact, values in facts.items()}
+        return replace(self, facts=self.facts | more)
 
-    def nearest(self, wanted: pd.DataFrame, usable: Array | bool = True) -> Array:
-        """The subject's last record at or before each time, else its first; -1 if it has none.
+    def nearest(self, subject: Array, time: Array, evid: Array, usable: Array) -> Array:
+        """The subject's last `usable` record at or before each time, else its first; or else -1.
 
         It is looked for in the same period first, where a dose takes a dose's record and a sample
         a sample's.
         """
-        timed = ~np.isnan(self["time"])
-        own = self.facts.assign(at=self.facts.index, period=self.facts["starts"].cumsum())
-        wanted = wanted[["subject", "time", "evid"]].reset_index(drop=True)
-        own, wanted = (each.assign(dose=each["evid"].isin((1, 4))) for each in (own, wanted))
-        periods = _nearest(own[timed], wanted, [["subject"]])
-        wanted["period"] = np.append(own["period"], -1)[periods]
-        levels = [["subject", "period", "dose"], ["subject", "period"], ["subject"]]
-        return _nearest(own[timed & usable], wanted, levels)
+        own, times = self["subject"], self["time"]
+        period = np.cumsum(self["starts"]) * (own.max(initial=0) + 1) + own
+        during = np.append(period, -1)[_nearest(own, times, subject, time)]
+        kinds = 2 * period + np.isin(self["evid"], (1, 4)), 2 * during + np.isin(evid, (1, 4))
+        found, times = np.full(len(time), -1), np.where(usable, times, np.nan)
+        for group, wanted in (kinds, (period, during), (own, subject)):
+            left = found < 0
+            found[left] = _nearest(group, times, wanted[left], time[left])
+        return found
 
     def at(self, times: Array, subjects: int) -> Self:
         """Samples of every subject at these times, whose other columns carry forward."""
-        grid = pd.DataFrame(
-            {
-                "subject": np.repeat(np.arange(subjects), len(times)),
-                "time": np.tile(times, subjects),
-            }
-        ).assign(evid=0.0, response=np.nan, starts=False)
-        return self.take(self.nearest(grid)).assign(**grid)
+        subject, time = np.repeat(np.arange(subjects), len(times)), np.tile(times, subjects)
+        rows = self.nearest(subject, time, np.zeros(len(time)), self["subject"] >= 0)
+        return self.take(rows).assign(time=time, evid=0.0, response=np.nan, starts=False)
 
 
-def _nearest(own: pd.DataFrame, wanted: pd.DataFrame, levels: list[list[str]]) -> Array:
-    found = np.full(len(wanted), -1)
-    own, wanted = (each.sort_values("time", kind="stable") for each in (own, wanted))
-    for by in levels:
-        for way in ("backward", "forward"):
-            if len(left := wanted[found[wanted.index] < 0]):
-                at = pd.merge_asof(left, own, on="time", by=by, direction=way)["at"]
-                found[left.index] = at.fillna(-1)
-    return found
-
-
-def _roles(data: Data) -> list[str]:
-    return [str(data.names[role]) for role in ("subject", "time", "response")]
+def _nearest(groups: Array, times: Array, group: Array, time: Array) -> Array:
+    """The last row of each `group` at or before each `time`, else its first; or else -1."""
+    rows, distinct = np.flatnonzero(~np.isnan(times)), np.unique(times)
+    keys, wanted = (
+        each * (len(distinct) + 1) + np.searchsorted(distinct, when, side="right")
+        for each, when in ((groups[rows], times[rows]), (group, time))
+    )
+    order = np.argsort(keys, kind="stable")
+    after = np.searchsorted(keys[order], wanted, side="right")
+    rows, groups = np.append(rows[order], -1), np.append(groups[rows[order]], -2)
+    first = np.where(groups[after] == group, rows[after], -1)
+    return np.where(groups[after - 1] == group, rows[after - 1], first)
 
 
 def among_events(samples: Records, history: Records, subjects: pd.Index) -> Records:
@@ -134,29 +128,31 @@ def among_events(samples: Records, history: Records, subjects: pd.Index) -> Reco
     A sample that has a `place`, a record of the history, keeps it. Another takes the place of the
     subject's sample at that time, or else is `free`: it follows every dose given by then.
     """
-    own, facts = history.facts.assign(place=np.arange(len(history.facts))), samples.facts
-    taken, place = own[own["evid"] == 0], samples["place"]
-    for keys in (["subject", "time", "response"], ["subject", "time"]):
-        if "response" not in keys:
-            _refuse_restarts(own, samples["subject"][np.isnan(place)], subjects)
-        twins = taken.dropna(subset=keys).drop_duplicates(keys, keep="last")
-        place = np.where(np.isnan(place), facts[keys].merge(twins, "left", keys)["place"], place)
-    free = np.isnan(place)
-    before = _nearest(
-        own.assign(at=own["place"]), facts[free].reset_index(drop=True), [["subject"]]
-    )
-    passed = np.append(history["time"], np.inf)[before] <= samples["time"][free]
-    place[free] = np.where(passed, before + 0.5, -1)
+    subject, time, place = samples["subject"], samples["time"], samples["place"].copy()
+    times, sampled = np.append(history["time"], np.inf), history["evid"] == 0
 
-    others = history.assign(place=own["place"].to_numpy(), free=False, asked=-1)
-    both = Records.join(
-        [others.take(own["evid"].to_numpy() != 0), samples.assign(place=place, free=free)]
-    )
+    def take_place(groups: Array, group: Array, usable: Array) -> None:
+        twin = _nearest(groups, np.where(usable, history["time"], np.nan), group, time)
+        np.copyto(place, twin, where=np.isnan(place) & (times[twin] == time))
+
+    # A sample with the same response comes first, as it can be told even where time starts again.
+    value = pd.factorize(np.append(history["response"], samples["response"]))[0] + 1
+    pairs = value * len(subjects) + np.append(history["subject"], subject)
+    take_place(pairs[: len(sampled)], pairs[len(sampled) :], ~np.isnan(history["response"]))
+    _refuse_restarts(history, subject[np.isnan(place)], subjects)
+    take_place(history["subject"], subject, sampled)
+    free, before = np.isnan(place), _nearest(history["subject"], history["time"], subject, time)
+    place[free] = np.where(times[before] <= time, before + 0.5, -1)[free]
+
+    others = history.assign(place=np.arange(len(sampled)), free=False, asked=-1).take(~sampled)
+    both = Records.join([others, samples.assign(place=place, free=free)])
     return both.take(np.lexsort((both["time"], both["place"], both["subject"])))
 
 
-def _refuse_restarts(history: pd.DataFrame, wanted: Array, subjects: pd.Index) -> None:
-    back = history["subject"][history.groupby("subject")["time"].diff() < 0]
+def _refuse_restarts(history: Records, wanted: Array, subjects: pd.Index) -> None:
+    order = np.argsort(history["subject"], kind="stable")
+    subject, time = history["subject"][order], history["time"][order]
+    back = subject[1:][(np.diff(time) < 0) & (np.diff(subject) == 0)]
     if len(unsure := np.intersect1d(back, wanted)):
         raise ValueError(
             f"Time starts again within subjects {listing(subjects[unsure])}, so a time alone is "
@@ -175,13 +171,14 @@ def with_covariates(
         parts = [each[each.index.isin(subjects)] for each in parts]
         stored.append(pd.concat([x for x in parts if len(x)] or parts[:1]).reindex(subjects))
     # Markers may be thousands, so those that only one subject table holds stay in it.
-    holders = sum(pd.Index(names).isin(each.columns) * 1 for each in (table, past.table, *stored))
-    alone = pd.Index(names)[holders == 1]
+    holders = Counter(name for x in (table, past.table, *stored) for name in x.columns.tolist())
+    alone = [name for name in names if holders[name] == 1]
     tables = [each.loc[:, each.columns.isin(alone)] for each in stored]
-    lacking = [each.isna() for each in tables]
+    gaps = {name: x[name].isna().to_numpy() for x in tables for name in x.columns[x.isna().any()]}
 
     subject, borrowed = records["subject"], records["source"] < 0
-    for name in pd.Index(names).difference([name for each in tables for name in each], sort=False):
+    apart = {name for each in tables for name in each.columns.tolist()}
+    for name in (name for name in names if name not in apart):
         column = table[name] if name in table else pd.Series(np.nan, table.index)
         if name in given.table and not borrowed.any() and column.notna().all():
             continue
@@ -199,19 +196,18 @@ def with_covariates(
             cells = covariates.cells(past.table, name, _present(old, name))
             untold = ~told & ~borrowed
             if old.events:
-                changing = cells.groupby(past["subject"]).nunique().loc[lambda n: n > 1].index
-                _refuse_restarts(past.facts, np.intersect1d(changing, subject[untold]), subjects)
+                changing = _changing(cells, past["subject"])
+                _refuse_restarts(past, np.intersect1d(changing, subject[untold]), subjects)
             column = _filled(column, untold, records, past, cells)
         for each in (each for each in stored if name in each):
             column = column.mask(column.isna() & ~told, each[name].to_numpy(object)[subject])
         table[name] = column.infer_objects()
-        if name not in given.table:
-            lacking.append(column.isna().groupby(subject).all().to_frame(name).set_axis(subjects))
-    if lacking and (gaps := pd.concat(lacking, axis=1)).any(axis=None):
-        raise ValueError(
-            f"New subjects {listing(subjects[gaps.any(axis=1)])} need the columns "
-            f"{listing(gaps.columns[gaps.any()])}."
-        )
+        known = np.bincount(subject, column.notna(), len(subjects)) > 0
+        if name not in given.table and not known.all():
+            gaps[name] = ~known
+    if gaps:
+        lacking = subjects[np.any(list(gaps.values()), axis=0)]
+        raise ValueError(f"New subjects {listing(lacking)} need the columns {listing(gaps)}.")
     return table, tables
 
 
@@ -219,11 +215,13 @@ def _filled(
     column: pd.Series, where: Array, records: Records, source: Records, cells: pd.Series
 ) -> pd.Series:
     """The column with its blanks carried forward from the `cells` of other records."""
-    blank, usable = np.flatnonzero(where & column.isna()), cells.notna().to_numpy()
+    blank, usable = np.flatnonzero(where & column.isna().to_numpy()), cells.notna().to_numpy()
     values = column.to_numpy(object, copy=True)
     # A covariate may stand on a row that has no time.
     source = source.assign(time=np.nan_to_num(source["time"], nan=np.inf))
-    at = source.nearest(records.facts.iloc[blank], usable)
+    at = source.nearest(
+        records["subject"][blank], records["time"][blank], records["evid"][blank], usable
+    )
     values[blank[at >= 0]] = cells.to_numpy(object)[at[at >= 0]]
     return pd.Series(values, column.index, dtype=object)
 
@@ -239,10 +237,16 @@ def _present(data: Data, name: str) -> list[str]:
 def _varies(data: Data, name: str) -> bool:
     """Whether a column belongs to the records, and not to the subjects."""
     covariates = data.covariates
-    if name not in covariates.records:
-        return False
-    cells = covariates.cells(covariates.records, name)
-    return bool(cells.groupby(covariates.owner).nunique().max() > 1)
+    return name in covariates.records and bool(
+        len(_changing(covariates.cells(covariates.records, name), covariates.owner))
+    )
+
+
+def _changing(cells: pd.Series, subject: Array) -> Array:
+    """The subjects whose cells hold more than one value."""
+    value, distinct = pd.factorize(cells)
+    pairs = np.unique((subject * len(distinct) + value)[value >= 0])
+    return np.flatnonzero(np.bincount(pairs // max(1, len(distinct))) > 1)
 
 
 def with_every_route(table: pd.DataFrame, old: Data) -> pd.DataFrame:
@@ -251,8 +255,9 @@ def with_every_route(table: pd.DataFrame, old: Data) -> pd.DataFrame:
     A curve is traced for the routes that are dosed, and is refused if a parameter then goes
     unused. That would refuse the placebo or the intravenous subjects when asked for alone.
     """
-    events, names = Events(table), event_names(table)
-    dosed = np.fmax(events.values["CMT"], 1)[events.values["AMT"] > 0]
+    names = event_names(table)
+    amount, route = (numbers_of(table, names.get(key)) for key in ("AMT", "CMT"))
+    dosed = np.fmax(route, 1)[amount > 0]
     if not (lacking := sorted(old.rows.schedule.compartments - set(dosed))):
         return table
     values = dict.fromkeys(DOSE_COLUMNS, 0) | {"AMT": 1, "EVID": 4, "CMT": lacking}
@@ -268,19 +273,22 @@ def start_times(records: Records, given: Records, old: Data, known: Array, event
     differed, it starts as they did: with its first event or response. A time that is only asked
     for is no event.
     """
-    schedule, everyone = old.rows.schedule, pd.RangeIndex(len(known))
+    schedule = old.rows.schedule
     fitted = schedule.origin[np.searchsorted(schedule.subject, np.arange(old.n_subjects))]
 
-    def earliest(facts: pd.DataFrame, counted: pd.Series) -> Array:
-        first_period = ~facts["starts"].groupby(facts["subject"]).cummax()
-        times = facts["time"][counted & first_period].groupby(facts["subject"]).min()
-        return times.reindex(everyone).to_numpy()
+    def earliest(x: Records, counted: Array) -> Array:
+        """Each subject's first time among the `counted` records of its first period."""
+        reset, times = np.full(len(known), len(counted)), np.full(len(known), np.nan)
+        np.minimum.at(reset, x["subject"][x["starts"]], np.flatnonzero(x["starts"]))
+        counted = counted & (np.arange(len(counted)) < reset[x["subject"]])
+        np.fmin.at(times, x["subject"][counted], x["time"][counted])
+        return times
 
-    event = np.fmin(*(earliest(x, x["evid"] != 0) for x in (records.facts, given.facts)))
+    event = np.fmin(*(earliest(x, x["evid"] != 0) for x in (records, given)))
     start = np.full(len(known), fitted.min())
     if np.ptp(fitted) > 0:
-        own = np.fmin(event, earliest(given.facts, given.facts["response"].notna()))
+        own = np.fmin(event, earliest(given, ~np.isnan(given["response"])))
         start = np.where(np.isnan(own), start, own) if events else np.fmin(own, 0)
     start = np.fmin(np.where(known >= 0, fitted[known], start), event)
-    first = records.facts.drop_duplicates("subject").set_index("subject").reindex(everyone)
-    return np.where(first["starts"], first["time"], start)
+    first = np.unique(records["subject"], return_index=True)[1]
+    return np.where(records["starts"][first], records["time"][first], start)

@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.data.alleles import align
+from pmnlme.data.clock import ORDERS
 from pmnlme.data.columns import column_of, tidy, to_labels, to_numbers
 from pmnlme.data.covariates import take_alleles, text_columns
 from pmnlme.data.event_reader import plain_header
 from pmnlme.data.events import EVENT_COLUMNS, Events, check_flags, event_names
-from pmnlme.data.labels import fold, recode
+from pmnlme.data.labels import as_id, as_text, as_value, fold, recode
 from pmnlme.data.missing import with_numbers
 from pmnlme.data.table import Data
 from pmnlme.runtime.arrays import Array
@@ -48,6 +49,8 @@ class Request:
         )
         table = table.reset_index(drop=True)
         table[str(names["subject"])] = subjects.array[covariates.owner]
+        if new.reader.zero:
+            table[str(names["time"])] = _on_fitted_clock(new, old, subjects)
         response = np.full(len(table), np.nan)
         response[new.observed] = new.rows.response
         table[str(names["response"])] = response
@@ -75,17 +78,16 @@ class Request:
         table = plain_header(table) if old.events else table
         spelt = [*wanted, *filter(None, old.names.values())]
         table = _with_index(table, [*spelt, *old.reader.columns], subject)
-        renamed = {fold(name) for name in old.reader.rename(table.iloc[:0])}
+        renamed = {fold(name) for name in old.reader.rename(table).columns.tolist()}
         dosed = old.events and "amt" in renamed
         if fold(subject) not in renamed:
             apart = not timed and not dosed
             table[subject] = [f"new {at + 1}" for at in table.index] if apart else "new"
         if not timed and fold(time) not in renamed:
+            table = table.loc[:, ~table.columns.str.upper().isin(ORDERS)] if old.events else table
             table[time] = 0.0
         if old.events:
-            # Rows are left out of records like the fitted ones, but never of a list of times.
-            whole = not dosed and fold(response) not in renamed
-            table = old.reader.clean(table, subjects=known_labels(old), whole=whole).table
+            table = old.reader.clean(table, subjects=known_labels(old)).table
         table = _respell(table, spelt)
         index, shown = given.index[table.index], table.reset_index(drop=True)
         table = with_numbers(shown, [subject, time, response])
@@ -100,17 +102,14 @@ class Request:
             table[response] = shown[response] = np.nan
         for name in filter(table.__contains__, (old.names["censored"], old.names.get("limit"))):
             table[name] = table[name].mask(tidy(table[response]).isna())
-        asked = seen = np.ones(len(table), dtype=bool)
+        asked = np.ones(len(table), dtype=bool)
         if old.events:
             events = Events(table)
-            asked, seen = events.samples, events.seen
-            check_flags(table[seen])
+            check_flags(table[events.seen])
             events.check_nothing_is_lost()
-        table[response] = to_numbers(table[response].mask(~seen))
-        names = {
-            **old.names,
-            "censored": old.names["censored"] if old.names["censored"] in table else None,
-        }
+            asked = events.samples
+        table[response] = events.response if old.events else to_numbers(table[response])
+        names = {**old.names} | ({} if old.names["censored"] in table else {"censored": None})
         request = cls(table, [], names, old.events, np.flatnonzero(asked), index[asked], shown)
         return request._narrowed(old, wanted, alleles)
 
@@ -124,7 +123,7 @@ class Request:
             )
             own = event_names(table)
             names = {"subject": own["ID"], "time": own["TIME"], "response": own["DV"], "dose": None}
-            wanted = [*wanted, *own.values(), *table.filter(regex="(?i)^(DVID|YTYPE)$")]
+            wanted = [*wanted, *own.values(), *output_names(table)]
         read = [*wanted, *names.values()]
         table, *tables = (
             align(each.loc[:, each.columns.isin(read)], alleles, old.covariates.alleles)
@@ -133,9 +132,26 @@ class Request:
         return replace(self, table=table, tables=tables, names=names)
 
 
+def output_names(table: pd.DataFrame) -> list[str]:
+    """The columns that say which output a record is of."""
+    return [name for name in table.columns.tolist() if name.upper() in ("DVID", "YTYPE")]
+
+
+def _on_fitted_clock(new: Data, old: Data, subjects: pd.Series) -> Array:
+    """The times of records read from dates, counted from the fit's start for its own subjects."""
+    old.reader.check_clock(new.reader, subjects[subjects.isin(known_labels(old))])
+    own = [new.reader.zero[label] for label in new.subjects]
+    fitted = [old.reader.zero.get(label, zero) for label, zero in zip(subjects, own, strict=True)]
+    later = np.subtract(own, fitted) @ [24, 1]
+    times = to_numbers(new.covariates.records[str(new.names["time"])])
+    return np.round(times + later[new.covariates.owner], 10)
+
+
 def known_labels(data: Data) -> pd.Index:
     """The subjects that the data were told about, with or without an observation."""
     records, *tables = data.covariates.unobserved
+    if not any(map(len, data.covariates.unobserved)):
+        return data.subjects
     idle = to_labels(records[str(data.names["subject"])], exact=data.covariates.verbatim)
     others = [pd.Index(each, dtype="str") for each in (idle, *(table.index for table in tables))]
     return data.subjects.append(others).unique()
@@ -144,15 +160,17 @@ def known_labels(data: Data) -> pd.Index:
 def _subjects(labels: pd.Series, column: pd.Series, old: Data) -> pd.Series:
     """The labels as the fit spells them. 01 is 1 only where one table holds numbers, not text."""
     fitted = old.covariates.records[str(old.names["subject"])]
-    numbers = old.events or any(each.dtype.kind in "iuf" for each in (column, fitted))
+    numbers = any(each.dtype.kind in "iuf" for each in (column, fitted))
+    if old.events:
+        numbers = "f" in (column.dtype.kind, fitted.dtype.kind)
     known = known_labels(old)
-    labels = recode(labels, known, numbers=numbers)
-    return labels.where(labels.isin(known), to_labels(labels))
+    labels = recode(labels, known, as_value if numbers else as_id if old.events else as_text)
+    return labels.where(known.get_indexer(pd.Index(labels)) >= 0, to_labels(labels))
 
 
 def _with_index(table: pd.DataFrame, names: Sequence[str], subject: str) -> pd.DataFrame:
     """The table numbered from 0, with those levels of its index that are `names` as columns."""
-    present, table = set(map(fold, table.columns)), table.copy(deep=False)
+    present, table = set(map(fold, table.columns.tolist())), table.copy(deep=False)
     for at, level in enumerate(table.index.names):
         # Genotypes and principal components call their index "subject".
         name = subject if level == "subject" else str(level)

@@ -21,7 +21,7 @@ from pmnlme.report.history import (
     with_covariates,
     with_every_route,
 )
-from pmnlme.report.request import Request
+from pmnlme.report.request import Request, output_names
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
@@ -61,14 +61,14 @@ class Targets:
                 raise ValueError("times must hold numbers.")
         chosen = [name for each in estimates.designs.values() for name in each.columns_read]
         wanted = list(dict.fromkeys([*model.columns_read, *chosen]))
-        dose = [str(old.names["dose"])] if old.names["dose"] else []
+        read = [*wanted, *filter(None, [old.names["dose"]])]
         if new is None:
             new = pd.DataFrame({old.names["subject"]: old.subjects})
         if isinstance(new, Data):
-            request = Request.from_data(new, old, [*wanted, *dose])
+            request = Request.from_data(new, old, read)
         elif isinstance(new, pd.DataFrame | Genotypes):
             table = new.table if isinstance(new, Genotypes) else new
-            request = Request.from_table(table, old, [*wanted, *dose], times is None)
+            request = Request.from_table(table, old, read, times is None)
         else:
             raise ValueError(f"New data must be a DataFrame or a Data, not {type(new).__name__}.")
         return cls._complete(model, request, wanted, times)
@@ -97,16 +97,11 @@ class Targets:
         past = Records.fitted(old, subjects, wanted)
 
         records = _samples(request, given, times, len(subjects))
-        if np.isnan(records["time"]).any():
-            blank = records["asked"][np.isnan(records["time"])]
-            rows = (
-                request.index[blank]
-                if times is None
-                else records["source"][np.isnan(records["time"])]
-            )
-            raise ValueError(f"Column {time!r} is blank in rows {listing(rows)}.")
+        if (blank := np.isnan(records["time"])).any():
+            where = request.index[records["asked"]] if times is None else records["source"]
+            raise ValueError(f"Column {time!r} is blank in rows {listing(where[blank])}.")
         if events:
-            records = _with_doses(records, given, past, old, subjects, wanted)
+            records = _with_doses(records, given, past, old, subjects)
         table, tables = with_covariates(records, given, past, old, subjects, wanted)
         table[subject], table[time] = subjects[records["subject"]], records["time"]
         table[response] = np.nan_to_num(records["response"])
@@ -120,7 +115,8 @@ class Targets:
             old.covariates.verbatim,
         )
 
-        rows, facts = data.rows, records.facts.loc[data.table.index]
+        rows, at = data.rows, data.covariates.records.index.to_numpy()[data.observed]
+        facts = {fact: values[at] for fact, values in records.facts.items()}
         schedule = rows.schedule
         origin = schedule.origin.copy()
         first = np.searchsorted(schedule.subject, np.arange(len(subjects)))
@@ -130,7 +126,7 @@ class Targets:
             last = np.where(facts["free"], schedule.given_by(rows.period, rows.time), last)
         data.rows = replace(rows, last=last, schedule=replace(schedule, origin=origin))
 
-        asked = facts["asked"].to_numpy()
+        asked = facts["asked"]
         order = np.argsort(asked)[(asked < 0).sum() :]
         # As in `Data`, the user's records are sorted by subject.
         shown = given["source"][np.argsort(given["subject"], kind="stable")]
@@ -139,7 +135,7 @@ class Targets:
             model.rows_for(data),
             data.covariates,
             known,
-            facts["response"].notna().to_numpy(),
+            ~np.isnan(facts["response"]),
             order,
             request.index if times is None else pd.RangeIndex(len(order)),
             request.shown.iloc[shown],
@@ -155,30 +151,21 @@ class Targets:
 def _samples(request: Request, given: Records, times: Array | None, subjects: int) -> Records:
     """The rows to evaluate. `asked` is a row's place in the answer, or -1 if it only informs."""
     if times is None:
-        rows = pd.Index(given["source"]).get_indexer(pd.Index(request.asked))
+        rows = np.searchsorted(given["source"], request.asked)
         return given.take(rows).assign(asked=np.arange(len(rows)), made=False)
     grid = given.assign(time=np.nan_to_num(given["time"])).at(times, subjects)
     measured = given.take(~np.isnan(given["response"])).assign(asked=-1, made=False)
-    return Records.join([grid.assign(asked=np.arange(len(grid.facts)), made=True), measured])
+    return Records.join([grid.assign(asked=np.arange(len(grid.table)), made=True), measured])
 
 
 def _with_doses(
-    samples: Records,
-    given: Records,
-    past: Records,
-    old: Data,
-    subjects: pd.Index,
-    wanted: list[str],
+    samples: Records, given: Records, past: Records, old: Data, subjects: pd.Index
 ) -> Records:
     """The samples among each subject's doses and resets: the table's, or else those of the fit."""
     own = np.unique(given["subject"][np.isin(given["evid"], (1, 3, 4))])
     parts = [given.take(np.isin(given["subject"], own))]
     if old.events:
-        borrowed = past.take(~np.isin(past["subject"], own))
-        # A column that a table of subjects gives anew is not wanted from the fit.
-        columns = borrowed.table.columns
-        read = columns.isin(wanted) | columns.str.upper().isin(EVENT_COLUMNS)
-        parts.append(replace(borrowed, table=borrowed.table.loc[:, read]))
+        parts.append(past.take(~np.isin(past["subject"], own)))
     history = Records.join(parts).assign(made=False)
     undosed = ~np.isin(np.arange(len(subjects)), history["subject"])
     if undosed.any() and len(old.rows.schedule.doses) and "AMT" not in event_names(given.table):
@@ -199,9 +186,10 @@ def _plain_samples(table: pd.DataFrame, records: Records, request: Request) -> p
     blanked |= dict.fromkeys((*DOSE_COLUMNS, "CMT"), records["made"])
     for key, where in blanked.items():
         if (name := names.get(key)) is not None:
-            table[name] = to_numbers(table[name].mask(where))
+            cells = table[name] if table[name].dtype.kind in "iuf" else table[name].mask(where)
+            table[name] = np.where(where, np.nan, to_numbers(cells))
     if request.events:
-        for name in table.filter(regex="(?i)^(DVID|YTYPE)$"):
+        for name in output_names(table):
             table[name] = table[name].mask(records["made"])
         table[str(names.get("EVID", "EVID"))] = records["evid"]
         table[str(names.get("MDV", "MDV"))] = 0
