@@ -1,5 +1,6 @@
 """Switches, steady states and units, each against a closed form."""
 
+import numba
 import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
@@ -9,6 +10,7 @@ from scipy import integrate, optimize
 import model_templates as templates
 import pmnlme as nl
 from benchmarks.designs import as_data, long_table
+from pmnlme.curves import cyrk_api
 from tests.helpers import curve_at, estimates, fit
 from tests.test_dosing import VALUES, alone, oral_rates, predict, records
 
@@ -242,3 +244,25 @@ def test_a_row_does_not_depend_on_later_doses():
     table = {"TIME": [0, 50], "AMT": [1e-7, 1e7]}
     found = solved(decay, [20, 60], table=table, k=0.3)
     assert found[0] == pytest.approx(1e-7 * np.exp(-6), rel=1e-5, abs=0)
+
+
+def test_the_private_parts_of_cyrk_are_where_they_were():
+    moved = "CyRK's entry points for Numba have changed: mend pmnlme/curves/cyrk_api.py."
+    try:
+        entries, methods = cyrk_api.load("dop853", "lsoda", "radau")
+    except (ImportError, AttributeError) as error:
+        pytest.fail(f"{moved} {error}")
+    assert [len(each.argtypes) for each in entries] == [25, 1, 1, 1, 1], moved
+    vector = numba.types.CPointer(numba.float64)
+
+    @numba.cfunc(numba.void(vector, numba.float64, vector, vector))
+    def slopes(dy, time, y, args):
+        dy[0], dy[1] = -args[0] * y[0], time
+
+    t, solve = np.array([1.0, 3]), numba.njit(cyrk_api.solve.py_func)
+    for method in methods:
+        out, tolerances = np.zeros((2, 2)), (np.full(1, 1e-9), np.full(2, 1e-12))
+        problem = np.ones(2), np.full(1, 0.5), t, out
+        assert solve(entries, slopes.address, method, 9999, *tolerances, *problem), moved
+        np.testing.assert_allclose(out.T, [np.exp(-t / 2), 1 + t**2 / 2], 1e-6, err_msg=moved)
+        assert not solve(entries, slopes.address, method, 2, *tolerances, *problem), moved

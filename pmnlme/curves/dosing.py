@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.gradient import NullTypeGradError
 from pytensor.graph import vectorize_graph
-from pytensor.graph.traversal import walk
+from pytensor.graph.traversal import ancestors, walk
 from pytensor.scalar import Second
 from pytensor.tensor import TensorVariable
 
-from pmnlme.curves.history_op import HistoryOp
+from pmnlme.curves.dose_op import DoseOp
 from pmnlme.curves.superposition import Superpose
 from pmnlme.curves.tracing import UnsupportedError
 from pmnlme.data.doses import TIME, Schedule
@@ -93,13 +94,13 @@ class Doses:
                 "changes with time as an ODE, with ode_template."
             )
 
-    def apply(self, op: HistoryOp, values: Sequence[Any], routes: Sequence[Any]) -> list[Any]:
-        """The outputs of `op`, given `values` for each row and `routes` to work out by dose."""
+    def apply(self, op: DoseOp, values: Sequence[Any], routes: Sequence[Any]) -> list[Any]:
+        """The amounts from `op`, given `values` for each row and `routes` to work out by dose."""
         values, routes = list(map(_matrix, values)), list(map(_matrix, routes))
         if any(values[0].type.broadcastable):
             values[0] = pt.second(pt.second(self.time, next(iter(self.params.values()))), values[0])
         read = self._read_by(routes)
-        if any(each.owner and isinstance(each.owner.op, HistoryOp) for each in read):
+        if any(each.owner and isinstance(each.owner.op, DoseOp) for each in read):
             raise UnsupportedError("A lag or a bioavailability cannot depend on the amounts left.")
         row = self.inputs["dose_row"]
         at_doses = {self.time: self.inputs["doses"][:, TIME, None]}
@@ -107,12 +108,14 @@ class Doses:
             at_doses[each] = each if each.type.broadcastable[0] else each[row]
         for name in self.rows.dose_columns:
             at_doses[self.columns[name]] = self.inputs[f"dose_column {name}"][:, None]
-        nudged = []
+        moving = []
         for each in filter(read.__contains__, self.params.values()):
-            moved = at_doses[each] + op.step(at_doses[each])
-            nudged += [each, *vectorize_graph(routes, at_doses | {each: moved})]
+            moving += [each, *(_derivative(route, each, at_doses) for route in routes)]
+        params = set(self.params.values())
+        op = op.varying([at for at, each in enumerate(values) if params & self._read_by([each])])
         history = [self.inputs[name] for name in op.history]
-        return op.make_node(*values, *vectorize_graph(routes, at_doses), *history, *nudged).outputs
+        node = op.make_node(*values, *vectorize_graph(routes, at_doses), *history, *moving)
+        return node.outputs[: op.n_amounts]
 
     def _read_by(self, values: Sequence[Any]) -> set[Any]:
         """What `values` are computed from; ``ones_like(time)`` takes only a shape from time."""
@@ -125,6 +128,23 @@ class Doses:
             return value.owner.inputs[fills:]
 
         return set(walk(list(map(_matrix, values)), sources))
+
+
+def _derivative(route: Any, parameter: Any, at_doses: Mapping[Any, Any]) -> Any:
+    """The derivative of a lag or a bioavailability at each dose; NaN if PyTensor has none."""
+    # A full matrix stands in, as the gradient in a broadcast parameter would add up the doses.
+    full = pt.dmatrix()
+    stand_ins = {each: full if each is parameter else each.type() for each in at_doses}
+    route = vectorize_graph(route, stand_ins)
+    if full not in ancestors([route]):
+        return _matrix(0)
+    try:
+        found = pt.grad(
+            None, full, known_grads={route: route.ones_like()}, disconnected_inputs="ignore"
+        )
+    except NullTypeGradError:
+        return pt.constant([[np.nan]])
+    return vectorize_graph(found, {stand_ins[each]: value for each, value in at_doses.items()})
 
 
 def _matrix(value: Any) -> TensorVariable:

@@ -9,41 +9,107 @@ import numpy as np
 from pytensor.graph import Apply
 from pytensor.link.numba.dispatch.basic import generate_fallback_impl, numba_funcify
 
+from pmnlme.curves.dose_op import DoseOp
 from pmnlme.curves.dosing import Doses
-from pmnlme.curves.history_op import HistoryOp
 from pmnlme.curves.ode_system import System
 from pmnlme.curves.params import Param
+from pmnlme.curves.sensitivities import Equations, sensitivity_equations
 from pmnlme.curves.template import Template
 from pmnlme.curves.tracing import UnsupportedError
 from pmnlme.data.doses import INTERVAL
+from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
 type Expression = float | str | Callable[..., Any]
 
+_STEP = 1e-4  # of a central difference, relatively
 
-class Solve(HistoryOp):
+
+class Solve(DoseOp):
     """The states at each row, given initial states, arguments, lags and bioavailabilities."""
 
-    __props__ = ("system", "stiff", "tolerance")
-    history, relative_step = ("time", "first", "last", "origin", "doses"), 1e-4
+    __props__ = ("system", "stiff", "tolerance", "varied")
+    history = ("time", "first", "last", "origin", "doses")
 
     def __init__(self, system: System, stiff: bool, tolerance: float) -> None:
         self.system, self.stiff, self.tolerance = system, stiff, tolerance
-        self.n_outputs = len(system.rates.outputs) - system.watched
-        self.n_values = self.n_outputs + system.n_arguments
-        self.n_routes = 2 * self.n_outputs
+        self.n_amounts = len(system.rates.outputs) - system.watched
+        self.n_values = self.n_amounts + system.n_arguments
+        self.n_routes = 2 * self.n_amounts
 
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
         """Solve for every subject and every column of values."""
+        moved = tuple(
+            at - self.n_amounts if self.n_amounts <= at < self.n_values else -1
+            for at in self.directions(inputs)
+        )
+        if equations := sensitivity_equations(self.system, moved):
+            found = list(self._solve(inputs, equations, self.tolerance)[: len(output_storage)])
+        else:
+            found = self._by_differences(inputs)
+        for storage, each in zip(output_storage, found, strict=True):
+            storage[0] = each
+
+    def _solve(self, inputs: Sequence[Any], equations: Equations, tolerance: float) -> Array:
+        """The states and then their sensitivities, by row and column."""
         from pmnlme.curves.ode_problems import Problems
         from pmnlme.curves.steady_state import settle
 
-        values, rest = inputs[: self.n_values], inputs[self.n_values : self.n_read]
-        routes, history = rest[: self.n_routes], rest[self.n_routes :]
-        problems = Problems.of(self.system, self.stiff, self.tolerance, values, routes, *history)
-        states = settle(problems).at_rows(history[0], history[2], values[0].shape[1])
-        for storage, state in zip(output_storage, states, strict=False):
-            storage[0] = state
+        values, (time, _, last, *_) = inputs[: self.n_values], self._history(inputs)
+        directions = self.directions(inputs)[: equations.n_directions]
+        routes = [inputs[self.n_values : self.n_values + self.n_routes]]
+        routes += [inputs[at + 1 :][: self.n_routes * (at >= self.n_read)] for at in directions]
+        problems = Problems.of(
+            self.system,
+            equations,
+            self.stiff,
+            tolerance,
+            values,
+            {at: inputs[at] for at in directions},
+            routes,
+            *self._history(inputs),
+        )
+        return settle(problems).at_rows(time, last, values[0].shape[1])
+
+    def _history(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return inputs[self.n_values + self.n_routes : self.n_read]
+
+    def _by_differences(self, inputs: Sequence[Any]) -> list[Array]:
+        """The states and central differences, for a system with no sensitivity equations.
+
+        A state may rest on a threshold, where no jump condition holds. A parameter moves by a share
+        of its value. If that is lost in the solver's error, it is near zero, and the step grows.
+        """
+        plain = Equations(self.system.rates, len(self.system.rates.outputs))
+        time, first, _, _, doses = self._history(inputs)
+        dose_row = np.searchsorted(first, np.arange(len(doses)), side="right") - 1
+        opens = (np.diff(first, prepend=-1) != 0) | (np.diff(time, prepend=np.inf) < 0)
+        starts, period = np.flatnonzero(opens), np.cumsum(opens) - 1
+
+        def moved(at: int, step: Array) -> Array:
+            changed = list(inputs)
+            changed[at] = inputs[at] + step
+            for route in range(self.n_routes if at >= self.n_read else 0):
+                change = step[dose_row] * inputs[at + 1 + route]
+                changed[self.n_values + route] = inputs[self.n_values + route] + change
+            return self._solve(changed, plain, max(self.tolerance / 100, 1e-13))[: self.n_amounts]
+
+        states = self._solve(inputs, plain, self.tolerance)[: self.n_amounts]
+        found, peak = list(states), np.maximum.reduceat(np.abs(states), starts, axis=1)
+        for at in self.directions(inputs):
+            step = _STEP * np.maximum(np.abs(np.broadcast_to(inputs[at], states[0].shape)), 1e-12)
+            while True:
+                up, down = moved(at, step), moved(at, -step)
+                change = np.maximum.reduceat(np.abs(up - down), starts, axis=1)
+                lost = ~(change > _STEP / 30 * peak).any(axis=0)[period] & (step < _STEP / 10)
+                if not lost.any():
+                    break
+                step = np.where(lost, np.minimum(100 * step, _STEP), step)
+            slope = (up - down) / (2 * step)
+            if (edge := np.isnan(down) & ~np.isnan(up)).any():  # a lag of zero can only rise
+                slope = np.where(edge, (up - moved(at, 0 * step)) / step, slope)
+            found += list(slope)
+        return found
 
 
 @numba_funcify.register(Solve)

@@ -1,18 +1,20 @@
 """An ODE's rows and values, sorted into initial value problems."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
-from pmnlme.curves import ode_solver
+from pmnlme.curves import cyrk_api, ode_callbacks, ode_solver
 from pmnlme.curves.ode_system import System
+from pmnlme.curves.sensitivities import Equations
 from pmnlme.data.doses import AMOUNT, COMPARTMENT, INTERVAL
 from pmnlme.runtime.arrays import Array
 
 # Columns of `Problems.places`: its doses, its column of values, its rows, and where they go.
 BEGIN, END, COLUMN, FIRST_ROW, END_ROW, TARGET = range(6)
+_COARSER = 100  # the absolute tolerance of a sensitivity, against that of its state
 
 
 @dataclass(frozen=True)
@@ -20,11 +22,13 @@ class Problems:
     """One problem for each column of values and each run of rows that one solve can serve.
 
     Problem ``p`` starts from ``initial[p]`` at time ``now[p]``. `scale` is the size that each
-    state is expected to reach, which sets its absolute tolerance. `routes` (column, dose, 2)
-    holds each dose's lag and bioavailability.
+    state is expected to reach, which sets its absolute tolerance. Both go on with the
+    sensitivities of `equations`. `routes` (column, dose, layer, 2) holds each dose's lag and
+    bioavailability, and in further layers their derivatives in each direction.
     """
 
     system: System
+    equations: Equations
     stiff: bool
     tolerance: float
     doses: Array
@@ -39,15 +43,17 @@ class Problems:
     def of(
         cls,
         system: System,
+        equations: Equations,
         stiff: bool,
         tolerance: float,
         values: Sequence[Array],
-        routes: Sequence[Array],
+        directions: Mapping[int, Array],
+        routes: Sequence[Sequence[Array]],
         *history: Array,
     ) -> Self:
-        """From the inputs of `Solve`."""
+        """From the inputs of `Solve`; `directions` are numbered by their place among those."""
         time, first, last, origin, doses = history
-        (count, width), size = values[0].shape, len(routes) // 2
+        (count, width), size = values[0].shape, len(routes[0]) // 2
         steady = (last > first) & (np.append(doses[:, INTERVAL], 0)[first] > 0)
         opens = np.ones(count, dtype=bool)
         opens[1:] = (np.diff(last) < 0) | (np.diff(time) < 0)
@@ -66,11 +72,12 @@ class Problems:
             [first[starts], last[ends - 1], starts, ends]
         )[:, None]
         places[..., COLUMN] = places[..., TARGET] = np.arange(width)
-        by_dose = np.empty((width, len(doses), 2))
+        by_dose = np.zeros((width, len(doses), len(routes), 2))
         for state in range(size):
             into = doses[:, COMPARTMENT] == state + 1
-            for at, each in enumerate(routes[state::size]):
-                np.copyto(by_dose[..., at], each.T, where=into)
+            for layer, given in enumerate(routes):
+                for at, each in enumerate(given[state::size]):
+                    np.copyto(by_dose[..., layer, at], each.T, where=into)
 
         # Only the first dose sets a scale, as the later ones depend on the rows asked for.
         dose = np.append(doses[:, AMOUNT], 0)[first[starts]] * (last[ends - 1] > first[starts])
@@ -78,12 +85,20 @@ class Problems:
         initial[..., :size] = packed[..., :size]
         common = np.where(dose[:, None] > 0, dose[:, None], np.abs(initial).max(axis=2))
         scale = np.where(initial != 0, np.abs(initial), np.where(common > 0, common, 1)[..., None])
+        if directions:
+            initials, scales = [initial], [scale]
+            for at, value in directions.items():
+                initials.append(np.broadcast_to(np.arange(size) == at, initial.shape))
+                # The unit of a value near zero is unknown, so its tolerance errs on the fine side.
+                unit = np.fmax(np.abs(value[starts] if len(value) > 1 else value), 1)
+                scales.append(_COARSER * scale / unit[..., None])
+            initial, scale = np.concatenate(initials, axis=2), np.concatenate(scales, axis=2)
         now = np.broadcast_to(origin[starts, None], places.shape[:2])
         flat = (
             np.array(each.reshape(len(starts) * width, *each.shape[2:]), order="C")
             for each in (initial, scale, packed[..., size:], now, places)
         )
-        return cls(system, stiff, tolerance, np.array(doses, order="C"), by_dose, *flat)
+        return cls(system, equations, stiff, tolerance, np.array(doses, order="C"), by_dose, *flat)
 
     def pick(self, which: Array) -> Self:
         """These problems."""
@@ -103,20 +118,24 @@ class Problems:
 
     def _solve(self, time: Array, last: Array, width: int) -> tuple[Array, Array]:
         system, size = self.system, self.initial.shape[1]
-        library, method = ode_solver.cyrk()
         # LSODA often fails to notice that a ramp has made the system stiff.
         names = ["dop853"] * (not self.stiff) + ["radau" if system.ramped else "lsoda"]
-        solver = (
-            library,
-            ode_solver.callback(system.rates).address,
-            np.array([method(name) for name in names]),
-            np.full(1, self.tolerance),
-            np.empty(size),  # room for the absolute tolerances, and for the peaks
-            np.empty(size),
-            ode_solver.regime_callback(system.regime),
-            system.regime is not None,
-            int(system.watched),
-            int(system.ramped),
+        slopes = ode_callbacks.slopes(self.equations)
+        solver = ode_solver.Solver(
+            *cyrk_api.load(*names),
+            slopes=slopes,
+            address=slopes.code.address,
+            regime=ode_callbacks.regime(system.regime),
+            jumps=ode_callbacks.jumps(self.equations),
+            size=self.equations.size,
+            switches=system.regime is not None,
+            moves_switches=self.equations.jumps is not None,
+            moves_doses=bool(self.routes[:, :, 1:].any()),
+            watched=int(system.watched),
+            ramped=int(system.ramped),
+            rtol=np.full(1, self.tolerance),
+            atol=np.empty(size),
+            peak=np.empty(size),
         )
         own = self.initial, self.scale, self.arguments, self.now, self.places
         out = np.empty((width, len(time), size))

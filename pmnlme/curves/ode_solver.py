@@ -1,16 +1,12 @@
 """Integrate every subject's dosing history with CyRK, in one compiled loop."""
 
-import ctypes
-from collections.abc import Callable
-from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-import pytensor
-from pytensor.graph.fg import FrozenFunctionGraph
-from pytensor.link.numba.dispatch.basic import numba_funcify_ensure_cache
 
+from pmnlme.curves.cyrk_api import solve
+from pmnlme.curves.jit import inlined, inner
 from pmnlme.data.doses import AMOUNT, BY_RATE, COMPARTMENT, DURATION, INTERVAL, TIME
 from pmnlme.runtime.arrays import Array
 
@@ -22,78 +18,30 @@ _MOST_BOUNDS = 1000  # on the way to one switch
 _ROUNDING = 16 * np.finfo(float).eps  # times that are relatively closer than this are the same
 _DEPTH = 1e-6  # states are followed this far below their scale, as proportional error needs
 _WINDOW = 1e-6  # the share of a piece within which a switch on the states is located
-_AT, _DOSE, _STATE, _BOLUS, _RATE = range(5)  # the columns of an event
+_END, _BOLUS, _START = -1, 0, 1  # the kinds of event, by their effect on the running infusions
 
 
-@cache
-def cyrk() -> tuple[tuple[Any, ...], Callable[[str], int]]:
-    """CyRK's entry points. Passed as arguments, they let Numba keep the loop on disk."""
-    try:
-        from CyRK import find_ode_method_int
-        from CyRK.nb import numba_solver as api
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            "ODE templates need CyRK: install pmnlme with its 'ode' extra."
-        ) from error
-    return (
-        api.c_numba_cysolve_ivp,
-        api.c_get_success,
-        api.c_get_size,
-        api.c_get_y_ptr,
-        api.c_free,
-    ), find_ode_method_int
+class Solver(NamedTuple):
+    """What `cyrk_api`, `ode_callbacks` and `System` say of an ODE, and room to work in."""
+
+    entries: Any
+    methods: Array
+    slopes: Any
+    address: int  # of `slopes`
+    regime: Any
+    jumps: Any
+    size: int  # the number of states, after which come their sensitivities
+    switches: bool
+    moves_switches: bool
+    moves_doses: bool
+    watched: int
+    ramped: int
+    rtol: Array
+    atol: Array
+    peak: Array
 
 
-def _jit(graph: FrozenFunctionGraph) -> Any:
-    # With fast maths, a right-hand side and its marks could disagree on the side of a switch.
-    with pytensor.config.change_flags(numba__fastmath=False):
-        return numba_funcify_ensure_cache(graph.unfreeze())[0]
-
-
-@lru_cache(maxsize=64)
-def callback(rates: FrozenFunctionGraph) -> Any:
-    """The right-hand side as a C function of the time since a piece began.
-
-    Its arguments end with the infusion rates, the piece's start, and the two times between which
-    the clock is kept, so that each end of a piece sees its own side of a switch.
-    """
-    from numba.np.unsafe.ndarray import to_fixed_tuple
-
-    function, states = _jit(rates), len(rates.outputs)
-    others = len(rates.inputs) - 1 - states
-    pointer, clock = numba.types.CPointer(numba.float64), others + states
-
-    @numba.cfunc(numba.void(pointer, numba.float64, pointer, pointer), error_model="numpy")
-    def derivative(dy: Any, elapsed: float, y: Any, args: Any) -> None:
-        time = min(max(args[clock] + elapsed, args[clock + 1]), args[clock + 2])
-        values = to_fixed_tuple(numba.carray(y, states), states)
-        found = function(time, *values, *to_fixed_tuple(numba.carray(args, others), others))
-        for at in range(states):
-            dy[at] = found[at] + args[others + at]
-
-    return derivative
-
-
-@lru_cache(maxsize=64)
-def regime_callback(regime: FrozenFunctionGraph | None) -> Any:
-    """`System.regime` as a C function, or a stand-in that is never called."""
-    from numba.np.unsafe.ndarray import to_fixed_tuple
-
-    kind = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double, ctypes.c_double, ctypes.c_void_p)
-    if regime is None:
-        return kind(lambda *_: 0.0)
-    function, others, number = _jit(regime), len(regime.inputs) - 2, numba.float64
-
-    @numba.cfunc(number(number, number, numba.types.CPointer(number)), error_model="numpy")
-    def between(time: float, until: float, args: Any) -> float:
-        return function(time, until, *to_fixed_tuple(numba.carray(args, others), others))[0]
-
-    pointer = kind(between.address)
-    pointer.code = between  # type: ignore[attr-defined]  # which must live as long as the pointer
-    return pointer
-
-
-@numba.njit(cache=True, error_model="numpy")
+@inner
 def _last_before_switch(regime: Any, args: Array, left: float, end: float, gap: float) -> float:
     """Bisect for the first change of regime after `left`, to within `gap`; `end` if none."""
     at, step, coarse, grow = args.ctypes.data, end - left, (end - left) / _MOST_BOUNDS, False
@@ -114,11 +62,11 @@ def _last_before_switch(regime: Any, args: Array, left: float, end: float, gap: 
     return left
 
 
-@numba.njit(cache=True, error_model="numpy")
-def _integrate(solver: Any, y: Array, args: Array, stops: Array, out: Array) -> bool:
+@inlined
+def _integrate(solver: Solver, y: Array, args: Array, stops: Array, out: Array) -> bool:
     """Move `y` through one piece, and write it to `out` at `stops`, counted from its start."""
-    (solve, succeeded, size, states, free), address, methods, rtol, atol, peak = solver[:6]
-    watched, ramped, good = solver[8], solver[9], False
+    methods, rtol, atol, peak = solver.methods, solver.rtol, solver.atol, solver.peak
+    watched, ramped = solver.watched, solver.ramped
     bands, relative = args[len(args) - 2 * len(y) - 4 :], rtol.copy() if ramped else rtol
     for attempt in range(len(methods) + watched):
         most = _MOST_STEPS
@@ -133,41 +81,34 @@ def _integrate(solver: Any, y: Array, args: Array, stops: Array, out: Array) -> 
         if watched:
             # A state that rests on its threshold switches without end; the last try lets it.
             y[-1], atol[-1] = 0.0, stops[-1] * (_WINDOW if attempt < len(methods) else 1e100)
-        result = solve(
-            address, 0.0, stops[-1], y.ctypes.data, y.size, methods[min(attempt, len(methods) - 1)],
-            len(stops) + 1, 0, args.ctypes.data, args.size * 8, most, 100, False,
-            stops.ctypes.data, stops.size, 0, 0, 0, relative.ctypes.data, 1,
-            atol.ctypes.data, atol.size, np.inf, 0.0, False,
-        )  # fmt: skip
-        good = succeeded(result) and size(result) == len(stops)
-        if good:
-            found = states(result)
+        method = methods[min(attempt, len(methods) - 1)]
+        if solve(solver.entries, solver.address, method, most, relative, atol, y, args, stops, out):
             for stop in range(len(stops)):
                 for state in range(len(y)):
-                    y[state] = out[stop, state] = found[stop * len(y) + state]
+                    y[state] = out[stop, state]
                     peak[state] = max(peak[state], abs(y[state]))
-        free(result)
-        if good:
-            break
-    return good
+            return True
+    return False
 
 
-@numba.njit(cache=True, error_model="numpy")
-def _advance(solver: Any, y: Array, args: Array, start: float, stops: Array, out: Array) -> bool:
+@inlined
+def _advance(solver: Solver, y: Array, args: Array, start: float, stops: Array, out: Array) -> bool:
     """Move `y` from `start` through the increasing `stops`, and write it to `out` at each.
 
     The way is cut into pieces at the switches in time. `stops` is overwritten.
     """
-    regime, switches = solver[6], solver[7]
     end, done = stops[-1], 0
     gap = _ROUNDING * max(abs(start), abs(end))
     for _ in range(_MOST_PIECES):
+        before = args[-1]
         reach, args[-3], args[-2], args[-1] = end, start, start, end
-        if switches and end - start > 8 * gap:
-            last = _last_before_switch(regime, args, start + 2 * gap, end - 2 * gap, gap)
+        if solver.switches and end - start > 8 * gap:
+            last = _last_before_switch(solver.regime, args, start + 2 * gap, end - 2 * gap, gap)
             args[-2], args[-1] = start + 2 * gap, last
             if last < end - 2 * gap:
                 reach = last
+        if solver.moves_switches:
+            solver.jumps(y.ctypes.data, before, y.ctypes.data, args.ctypes.data)
         while done < len(stops) and stops[done] <= start + gap:
             for state in range(len(y)):
                 out[done, state] = y[state]
@@ -189,62 +130,99 @@ def _advance(solver: Any, y: Array, args: Array, start: float, stops: Array, out
     return False
 
 
-@numba.njit(cache=True, error_model="numpy")
-def _events(doses: Array, begin: int, end: int, now: float, routes: Array) -> Array:
-    """Boluses and changes of rate, in order. A steady state brings its doses from `now` on."""
-    found = [(0.0, 0.0, 0.0, 0.0, 0.0)][:0]
+@inner
+def _events(doses: Array, begin: int, end: int, now: float, routes: Array) -> list[Any]:
+    """Each (time, dose, kind), in order, and one that never comes.
+
+    A steady state brings its doses from `now` on.
+    """
+    found = [(0.0, 0, 0)][:0]
     for d in range(begin, end):
-        state, lag, fraction = doses[d, COMPARTMENT] - 1, routes[d, 0], routes[d, 1]
-        given, interval = doses[d, TIME], doses[d, INTERVAL]
+        given, interval, lag = doses[d, TIME], doses[d, INTERVAL], routes[d, 0, 0]
         if interval == np.inf:
-            # As in NONMEM, a constant infusion takes no lag and no bioavailability.
-            found.append((-np.inf, float(d), state, 0.0, doses[d, AMOUNT]))
-            found.append((given, float(d), state, 0.0, -doses[d, AMOUNT]))
+            found.append((-np.inf, d, _START))
+            found.append((given, d, _END))
             continue
-        amount = doses[d, AMOUNT] * fraction
-        duration = doses[d, DURATION] * (fraction if doses[d, BY_RATE] else 1.0)
+        duration = doses[d, DURATION] * (routes[d, 0, 1] if doses[d, BY_RATE] else 1.0)
         earlier = 0
         if interval > 0:
             earlier = int(min((given - now + lag + duration) / interval, 1e4)) + 1
-        for back in range(earlier + 1):
+        for back in range(earlier, -1, -1):
             at = given + (lag - back * interval)
+            found.append((at, d, _START if duration > 0 else _BOLUS))
             if duration > 0:
-                found.append((at, float(d), state, 0.0, amount / duration))
-                found.append((at + duration, float(d), state, 0.0, -amount / duration))
-            else:
-                found.append((at, float(d), state, amount, 0.0))
-    found.sort()
-    events = np.empty((len(found), 5))
-    for row in range(len(found)):
-        for column in range(5):
-            events[row, column] = found[row][column]
-    return events
+                found.append((at + duration, d, _END))
+    # They are nearly in order, so insertion is quick, and `sort` takes seconds to compile.
+    for place in range(1, len(found)):
+        while place > 0 and found[place] < found[place - 1]:
+            found[place], found[place - 1] = found[place - 1], found[place]
+            place -= 1
+    found.append((np.inf, end, _BOLUS))
+    return found
 
 
-@numba.njit(cache=True, error_model="numpy")
+@inlined
+def _give(y: Array, rates: Array, dose: Array, route: Array, kind: int, due: bool) -> None:
+    """Give a bolus if it is `due`, or start or end an infusion.
+
+    The amount is linear in the bioavailability F, so each sensitivity gets the same dose with F's
+    derivative in its place. At a given rate, F moves the end of an infusion instead.
+    """
+    for layer in range(len(route)):
+        state = layer * (len(y) // len(route)) + int(dose[COMPARTMENT]) - 1
+        amount = dose[AMOUNT] * route[layer, 1]
+        if dose[INTERVAL] == np.inf:
+            # As in NONMEM, a constant infusion takes no lag and no bioavailability.
+            rates[state] += kind * dose[AMOUNT] * (layer == 0)
+        elif kind == _BOLUS:
+            y[state] += amount * due
+        elif layer == 0 or not dose[BY_RATE]:
+            rates[state] += kind * amount / (dose[DURATION] * (route[0, 1] if dose[BY_RATE] else 1))
+
+
+@inner
+def _shift(
+    slopes: Any, y: Array, args: Array, dose: Array, route: Array, kind: int, at: float, sign: float
+) -> None:
+    """Add ``sign * f * dtime`` to the sensitivities, for an event that a parameter moves.
+
+    Called on both sides of the event, this gives their jump (f- - f+) dtime.
+    """
+    size, slope, clock = len(y) // len(route), np.empty(len(y)), args[-1]
+    args[-2], args[-1] = at, at
+    slopes(slope.ctypes.data, 0.0, y.ctypes.data, args.ctypes.data)
+    args[-1] = clock
+    for layer in range(1, len(route)):
+        shift = route[layer, 0] + dose[DURATION] * dose[BY_RATE] * (kind == _END) * route[layer, 1]
+        for state in range(size if shift else 0):
+            y[layer * size + state] += sign * slope[state] * shift
+
+
+@inner
 def _run(
-    solver: Any,
+    solver: Solver,
     initial: Array,
     y: Array,
     args: Array,
     now: float,
-    events: Array,
+    events: list[Any],
+    doses: Array,
+    routes: Array,
     time: Array,
     last: Array,
     out: Array,
 ) -> bool:
     """Follow the events from `now`, and write the states at each row to `out`."""
-    rates, peak, row, flowing = args[len(args) - len(y) - 3 : len(args) - 3], solver[5], 0, 0
+    rates, peak, row, flowing = args[len(args) - len(y) - 3 : len(args) - 3], solver.peak, 0, 0
     rates[:] = 0
+    args[-1] = now - _ROUNDING * max(abs(now), abs(time[-1]))  # a switch at the start counts too
     for state in range(len(y)):
         y[state], peak[state] = initial[state], abs(initial[state])
     stops, found = np.empty(len(time) + 1), np.empty((len(time) + 1, len(y)))
-    for e in range(len(events) + 1):
-        at = events[e, _AT] if e < len(events) else np.inf
+    for e in range(len(events)):
+        at, d, kind = events[e]
         end = row
-        while end < len(time) and (
-            time[end] < at or (time[end] == at and last[end] <= events[e, _DOSE])
-        ):
+        while end < len(time) and (time[end] < at or (time[end] == at and last[end] <= d)):
             end += 1
         count, reached = 0, now
         for i in range(row, min(end + 1, len(time))):
@@ -265,11 +243,15 @@ def _run(
                 out[i, state] = found[stop, state]
         if end == len(time):
             break
-        row, now, state = end, reached, int(events[e, _STATE])
-        y[state] += events[e, _BOLUS] * (at >= now)
+        due, state = at >= reached, int(doses[d, COMPARTMENT]) - 1
+        moves = solver.moves_doses and due and doses[d, INTERVAL] < np.inf
+        if moves:
+            _shift(solver.slopes, y, args, doses[d], routes[d], kind, at, 1.0)
+        _give(y, rates, doses[d], routes[d], kind, due)
+        if moves:
+            _shift(solver.slopes, y, args, doses[d], routes[d], kind, at, -1.0)
         peak[state] = max(peak[state], abs(y[state]))
-        rates[state] += events[e, _RATE]
-        flowing += int(np.sign(events[e, _RATE]))
+        row, now, flowing = end, reached, flowing + kind
         if not flowing:
             rates[:] = 0  # exactly, whatever the rounding
     return True
@@ -277,7 +259,7 @@ def _run(
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
 def solve_all(
-    solver: Any,
+    solver: Solver,
     initial: Array,
     scale: Array,
     arguments: Array,
@@ -293,9 +275,9 @@ def solve_all(
 
     The arguments are those of `Problems`. Returns the largest size that each state was seen at.
     """
-    rtol, atol, peak, watched = solver[3], solver[4], solver[5], solver[8]
+    rtol, atol, peak, watched = solver.rtol, solver.atol, solver.peak, solver.watched
     size, others = initial.shape[1], arguments.shape[1]
-    args = np.empty(others + solver[9] * (1 + size) + size + 3)
+    args = np.empty(others + solver.ramped * (1 + size) + size + 3)
     y, peaks = np.empty(size), np.zeros(initial.shape)
     for p in range(len(initial)):
         begin, end, column = places[p, 0], places[p, 1], places[p, 2]
@@ -310,20 +292,23 @@ def solve_all(
             good &= np.isfinite(initial[p, state])
         for d in range(begin, end):
             for at in range(2):
-                good &= 0 <= routes[column, d, at] < np.inf
+                good &= 0 <= routes[column, d, 0, at] < np.inf
         if good:
             events = _events(doses, begin, end, now[p], routes[column])
-            good = _run(solver, initial[p], y, args, now[p], events, times, lasts, target)
+            run = solver, initial[p], y, args, now[p], events, doses, routes[column], times, lasts
+            good = _run(*run, target)
             # A state that proves far smaller than its scale, in other units say, gets its own.
             for _ in range(3):
                 coarse = False
-                for state in range(size - watched):
+                for state in range(solver.size - watched):
                     peaks[p, state], own = peak[state], _DEPTH * rtol[0] * peak[state]
                     if 1e-300 < own < 1e-4 * atol[state]:
+                        for each in range(state + solver.size, size, solver.size):
+                            atol[each] *= own / atol[state]
                         coarse, atol[state] = True, own
                 if not (good and coarse):
                     break
-                if not _run(solver, initial[p], y, args, now[p], events, times, lasts, target):
+                if not _run(*run, target):
                     break  # it is rounding noise, and the rows that were not reached stand
         if not good:
             target[:] = np.nan

@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from pmnlme.curves.ode_problems import BEGIN, END, Problems
+from pmnlme.curves.sensitivities import Equations
 from pmnlme.data.doses import AMOUNT, COMPARTMENT, INTERVAL, TIME
 from pmnlme.runtime.arrays import Array
 
@@ -35,21 +36,60 @@ def settle(problems: Problems) -> Problems:
     own, tolerance = problems.pick(which), problems.tolerance
     own.places[:, END] = own.places[:, BEGIN] + 1
     # An error in one cycle is repeated over as many as the system remembers.
-    own = replace(own, tolerance=max(tolerance / 100, 1e-13))
+    whole, size = replace(own, tolerance=max(tolerance / 100, 1e-13)), problems.equations.size
+    own = replace(
+        whole,
+        equations=Equations(own.system.rates, size),
+        routes=own.routes[:, :, :1].copy(),
+        initial=own.initial[:, :size].copy(),
+        scale=own.scale[:, :size].copy(),
+    )
     interval, states = _intervals(own), list(problems.system.settling)
     own.initial[:] = _fixed_points(own, interval, tolerance)
-    active = np.arange(len(which))
+    active, length = np.arange(len(which)), interval.copy()
     for count in _BLOCKS if problems.system.timed else ():
         found, peak = _cycle(own.pick(active), count * interval[active])
         moved = np.abs(found - own.initial[active]) > 10 * tolerance * peak
         active = active[(moved | np.isnan(found))[:, states].any(axis=1)]
-        own.initial[active] = _fixed_points(own.pick(active), count * interval[active], tolerance)
+        length[active] = count * interval[active]
+        own.initial[active] = _fixed_points(own.pick(active), length[active], tolerance)
 
     initial = problems.initial.copy()
     initial[which[:, None], states] = own.initial[:, states]
+    if problems.equations.n_directions and states:
+        whole.initial[:, states] = own.initial[:, states]
+        initial[which] = _with_sensitivities(whole, length)
     # Doses into a state that never loses them pile up without end.
     initial[which[~np.isin(own.doses[first[which], COMPARTMENT] - 1, states)]] = np.nan
     return replace(problems, initial=initial)
+
+
+def _with_sensitivities(problems: Problems, length: Array) -> Array:
+    """The initial values, with the sensitivities that a cycle leaves as they were.
+
+    A cycle takes S to P' S + P_theta, which is linear, so the steps need no further solve. They
+    stay damped, as a longer one would magnify rounding in what the system conserves.
+    """
+    states, size = np.array(problems.system.settling), problems.equations.size
+    places = states[:, None] + np.arange(size, problems.initial.shape[1], size)
+    after, peak = _cycle(problems, length)
+    unit = np.where(peak > 0, peak, 1.0)[:, states]
+    # P' is the response to a first sensitivity so large that P_theta is lost beside it.
+    large = 1e30 * unit
+    slope = np.empty((len(length), len(states), len(states)))
+    for at, place in enumerate(places[:, 0]):
+        start, scale = problems.initial.copy(), problems.scale.copy()
+        start[:, place], scale[:, size : 2 * size] = large[:, at], 1e30 * scale[:, :size]
+        found = _cycle(replace(problems, initial=start, scale=scale), length)[0]
+        slope[..., at] = found[:, places[:, 0]] / large
+    slope, result = np.nan_to_num(slope) - np.eye(len(states)), problems.initial.copy()
+    for each in places.T:
+        gap = (after - problems.initial)[:, each] / unit
+        for _ in range(8):
+            step = _step(slope, gap, np.full(len(length), 1e6))
+            result[:, each] += unit * step
+            gap = step / 1e6
+    return result
 
 
 def _cycle(problems: Problems, length: Array) -> tuple[Array, Array]:

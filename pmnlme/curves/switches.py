@@ -20,7 +20,8 @@ from pytensor.graph.traversal import ancestors, toposort
 _STAIRS = (ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero, ps.IntDiv)
 
 
-def _is_whole(node: Apply) -> bool:
+def is_whole(node: Apply) -> bool:
+    """Whether an operation gives whole numbers, and so changes only by jumps."""
     return isinstance(node.op, (*_STAIRS, ps.Sign)) or not node.out.dtype.startswith("float")
 
 
@@ -39,7 +40,7 @@ def _jumps(node: Apply) -> list[Any]:
     if is_test and x.dtype.startswith("float"):
         return [x < 0, x > 0]
     logical = isinstance(op, ps.AND | ps.OR | ps.Invert)
-    return [node.out] if _is_whole(node) and not logical else []
+    return [node.out] if is_whole(node) and not logical else []
 
 
 def _turns(node: Apply, moving: Sequence[bool]) -> list[Any]:
@@ -62,7 +63,8 @@ def _turns(node: Apply, moving: Sequence[bool]) -> list[Any]:
     return [node.out < 0] if isinstance(op, ps.Add | ps.Sub) and sum(moving) == 1 else []
 
 
-def _downstream(sources: Iterable[Any], nodes: Sequence[Apply]) -> set[Any]:
+def downstream(sources: Iterable[Any], nodes: Sequence[Apply]) -> set[Any]:
+    """The `sources` and all that is computed from them."""
     reached = set(sources)
     for node in nodes:
         if not reached.isdisjoint(node.inputs):
@@ -86,7 +88,7 @@ def regime_in_time(rates: Sequence[Any], time: Any, until: Any, states: Sequence
     Returns None if the right-hand side has no marks that depend on time alone.
     """
     nodes = list(toposort(rates))
-    timed = _downstream([time], nodes) - _downstream(states, nodes)
+    timed = downstream([time], nodes) - downstream(states, nodes)
     marks = []
     for node in nodes:
         if node.out in timed:
@@ -114,7 +116,7 @@ def regime_in_states(rates: Sequence[Any], states: Sequence[Any]) -> Any:
     a window within one step. A solver that also integrates this number must resolve each.
     """
     nodes = list(toposort(rates))
-    reached = _downstream(states, nodes)
+    reached = downstream(states, nodes)
 
     def guards_zero(node: Apply) -> bool:
         # A state that has died away crosses zero at random, within the tolerance.
@@ -132,7 +134,7 @@ def with_ramps(rates: Sequence[Any], bands: Mapping[Any, Any]) -> list[Any]:
     (Filippov's solution). A ramp is as wide as the states' `bands`, and a step if they are zero.
     """
     nodes = list(toposort(rates))
-    reached = _downstream(bands, nodes)
+    reached = downstream(bands, nodes)
     ramped: dict[Any, Any] = {}
 
     def value(x: Any) -> Any:
@@ -164,6 +166,6 @@ def with_ramps(rates: Sequence[Any], bands: Mapping[Any, Any]) -> list[Any]:
         elif logical and isinstance(op, ps.OR | ps.Invert):
             none = reduce(ps.mul, (1 - value(each) for each in node.inputs))
             ramped[node.out] = 1 - none if rest else none
-        elif not _is_whole(node) or (isinstance(op, ps.Add | ps.Sub | ps.Mul) and not logical):
+        elif not is_whole(node) or (isinstance(op, ps.Add | ps.Sub | ps.Mul) and not logical):
             ramped[node.out] = op(*map(value, node.inputs))
     return [value(each) for each in rates]
