@@ -133,6 +133,8 @@ def _superpose(
                     age = time[i] - given
                     left = (amount / loss if loss > 0 else np.nan) * np.exp(-loss * age)
                     by_rate = -(age + 1 / loss) * left
+                elif layers == 1 and interval == 0:  # the common case, with no loop left in it
+                    left = part * amount * _left(loss, age, duration, 0.0)[0]
                 else:
                     share, by_k, by_age, stretched = _left(loss, age, duration, interval)
                     left, by_rate = part * amount * share, part * amount * by_k
@@ -153,24 +155,30 @@ def _superpose(
                     carried[j, k] += change if entered else 0.0
 
 
-def _value_or_derivatives(inputs: Any) -> None:
-    # Given a constant, the compiler leaves the derivatives out of its copy for the value.
-    if len(inputs[-1]) == 1:
-        _superpose(np.int64(1), *inputs)
-    else:
-        _superpose(len(inputs[-1]), *inputs)
+def _value(inputs: Any) -> Array:
+    # Given a constant, the compiler leaves the derivatives out of this copy.
+    out = np.empty((1, *inputs[0].shape))
+    _superpose(np.int64(1), *inputs, out, out)
+    return out[0]
+
+
+def _with_derivatives(inputs: Any, routes: Array) -> Array:
+    out = np.empty((2 + len(routes) // 2, *inputs[0].shape))
+    _superpose(len(out), *inputs, routes, out)
+    return out
 
 
 @cache
-def _compiled() -> Any:
+def _compiled(derivatives: bool) -> Any:
     """Compiled for one signature, which serves graphs and direct calls alike."""
     matrix, vector, index = (
         numba.types.Array(kind, ndim, "C", readonly=True)
         for kind, ndim in ((numba.float64, 2), (numba.float64, 1), (numba.int64, 1))
     )
-    cube = numba.float64[:, :, ::1]
-    signature = matrix, matrix, matrix, vector, index, index, matrix, numba.int64, cube, cube
-    return numba.njit([(numba.types.Tuple(signature),)], cache=True)(_value_or_derivatives)
+    inputs = numba.types.Tuple((matrix, matrix, matrix, vector, index, index, matrix, numba.int64))
+    if derivatives:
+        return numba.njit([(inputs, numba.float64[:, :, ::1])], cache=True)(_with_derivatives)
+    return numba.njit([(inputs,)], cache=True)(_value)
 
 
 @numba.njit
@@ -205,15 +213,16 @@ def _caller(op: Superpose, count: int) -> Any:
     routes = [name for at, name in enumerate(names[op.n_read :]) if at % 3]
     layers = [0, *[1] * len(op.varied), *range(2, 2 + len(routes) // 2)]
     read = ", ".join(f"np.ascontiguousarray({name})" for name in names[: op.n_read])
-    lines = [
-        f"def superpose({', '.join(names)}):",
-        f"out = np.empty(({layers[-1] + 1}, x0.shape[0], x0.shape[1]))",
+    body = [
         f"routes = np.empty(({len(routes)}, x6.shape[0], x0.shape[1]))",
         *(f"spread({name}, routes[{at}])" for at, name in enumerate(routes)),
-        f"add_up(({read}, {op.compartment}, routes, out))",
+        f"out = add_up(({read}, {op.compartment}), routes)",
         "return " + ", ".join(f"out[{layer}]" for layer in layers),
     ]
-    known = {"np": np, "spread": _spread, "add_up": _compiled()}
+    if len(layers) == 1:
+        body = [f"return add_up(({read}, {op.compartment}))"]
+    lines = [f"def superpose({', '.join(names)}):", *body]
+    known = {"np": np, "spread": _spread, "add_up": _compiled(len(layers) > 1)}
     return compile_numba_function_src("\n    ".join(lines), "superpose", known)
 
 
