@@ -106,31 +106,31 @@ def _superpose(
                 decay = np.exp(-rate[i, k] * elapsed)
                 for j in range(layers):
                     aging = elapsed * carried[0, k] if j == 1 else 0.0
-                    carried[j, k] = carried[j, k] * decay - aging
+                    out[j, i, k] = carried[j, k] = carried[j, k] * decay - aging
         else:
             for k in range(width):
                 pending[k] = first[i]
                 for j in range(layers):
-                    carried[j, k] = 0.0
+                    out[j, i, k] = carried[j, k] = 0.0
         earliest = last[i]
         for k in range(width):
             earliest = pending[k] if pending[k] < earliest else earliest
-            for j in range(layers):
-                out[j, i, k] = carried[j, k]
         for d in range(earliest, last[i]):
             given, amount, interval = doses[d, TIME], doses[d, AMOUNT], doses[d, INTERVAL]
+            length, at_rate = doses[d, DURATION], doses[d, BY_RATE] != 0
+            elsewhere, now = doses[d, COMPARTMENT] != into, time[i]
             for k in range(width):
                 if d < pending[k]:
                     continue
                 part, loss = fraction[d * part_d, k * part_k], rate[i, k]
-                age = time[i] - lag[d * lag_d, k * lag_k] - given
-                duration = doses[d, DURATION] * (part if doses[d, BY_RATE] else 1.0)
+                age = now - lag[d * lag_d, k * lag_k] - given
+                duration = length * (part if at_rate else 1.0)
                 left = by_rate = by_lag = by_part = 0.0
-                if doses[d, COMPARTMENT] != into:
+                if elsewhere:
                     pass
                 elif interval == np.inf:
                     # As in NONMEM, a constant infusion takes no lag and no bioavailability.
-                    age = time[i] - given
+                    age = now - given
                     left = (amount / loss if loss > 0 else np.nan) * np.exp(-loss * age)
                     by_rate = -(age + 1 / loss) * left
                 elif layers == 1 and interval == 0:  # the common case, with no loop left in it
@@ -139,7 +139,7 @@ def _superpose(
                     share, by_k, by_age, stretched = _left(loss, age, duration, interval)
                     left, by_rate = part * amount * share, part * amount * by_k
                     by_lag = -part * amount * by_age
-                    by_part = amount * (stretched if doses[d, BY_RATE] else share)
+                    by_part = amount * (stretched if at_rate else share)
                 entered = d == pending[k] and age >= duration
                 out[0, i, k] += left
                 if entered:
