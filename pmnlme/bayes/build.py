@@ -21,7 +21,7 @@ from pmnlme.bayes.step import Coefficient, Plan
 from pmnlme.bayes.subjects import Conditioned, subject_values
 from pmnlme.model.candidates import Candidates
 from pmnlme.population.inclusion import for_param, variances
-from pmnlme.runtime.arrays import Array
+from pmnlme.population.population_model import population_mean
 from pmnlme.runtime.messages import listing
 from pmnlme.runtime.running import Progress
 
@@ -51,7 +51,8 @@ class Builder:
             self.base.population.coef_labels.index(label) for label in self.population.coef_labels
         ]
         # The standardised coefficients of `population`, and roughly their covariance.
-        self.coef, information = self.base.theta[at], -self.base.point.hessian[np.ix_(at, at)]
+        self.coef = self.base.population.unpack(self.base.theta)[0][at]
+        information = -self.base.point.hessian[np.ix_(at, at)]
         self.defaults = Defaults.around(
             self.population,
             model.starts[-1],
@@ -61,9 +62,14 @@ class Builder:
             self.base.point.approximation.informed,
             self.base.marginal.scales.width,
         )
-        units = np.outer(*[self.defaults.unit[self.population.owner]] * 2)
+        units = np.outer(*[self.population.by_coefficient(self.defaults.unit)] * 2)
         eigenvalues, axes = np.linalg.eigh(np.eye(len(at)) + information * units)
         self.covariance = axes / np.abs(eigenvalues) @ axes.T * units
+        # The coordinates that are sampled are standardised, unless a prior speaks of the raw ones.
+        self._stated = np.array(
+            [x in self._priors for x in self.population.coef_labels], dtype=bool
+        )
+        self.sampled = self.population.unstandardised(self._stated)
         self.plans: dict[int, Plan] = {}
         population, names = self.population, self.population.names
         self._conditioned = Conditioned.from_fit(
@@ -109,80 +115,56 @@ class Builder:
 
     def _means(self) -> list[Any]:
         """Each parameter's expected working value: one number, or one for each subject."""
-        population, count = self.population, self.population.n_typical
-        stated = np.array([label in self._priors for label in population.coef_labels], dtype=bool)
-        # Sampled coordinates are centred and scaled, except where a prior speaks of the raw ones.
-        self.to_user = population.to_user.copy()
-        self.to_user[:count, count:] *= ~stated[:count, None]
-        self.to_user[:, stated] /= np.diag(self.to_user)[stated]
-        design = population.design @ np.linalg.solve(population.to_user, self.to_user)
-        self.coefficients, values = self._coefficients(stated)
-        user = (
-            pt.dot(self._number(self.to_user), pt.stack(values)) if len(values) > count else values
-        )
-        if len(values) > count:
-            pm.Deterministic(self.name("beta"), user[count:], dims="effect")
+        population, (self.coefficients, values) = self.sampled, self._coefficients()
+        user, covariates = values, None
+        if len(effects := population.where("beta")):
+            user = population.per_unit(pt.stack(values), self._number)
+            pm.Deterministic(self.name("beta"), user[effects], dims="effect")
             covariates = pm.Data(
-                self.name("covariates"), design[:, count:], dims=("subject", "effect")
+                self.name("covariates"), population.design[:, effects], dims=("subject", "effect")
             )
-
-        means = []
+        means = population.symbolic_mean(values, covariates, self._number)
         for j, (name, param) in enumerate(population.params.items()):
-            own = np.flatnonzero(population.owner == j)
-            typical, effects = own[own < count], own[own >= count]
-            offset = population.offset[:, j]
-            parts = [values[at] for at in typical]
-            if offset.any() or not parts:
-                parts.append(self._number(offset if np.ptp(offset) else offset[0]))
-            if len(effects):
-                parts.append(
-                    covariates[:, effects - count] @ pt.stack([values[at] for at in effects])
-                )
             centred, at_zero = param.estimate and name not in self._priors, 0.0
             if j in self.candidates.pools:
-                moving = own[(own < count) | ~stated[own]]
-                part, at_zero = self._candidates(j, centred, moving, design[:, moving].T)
-                parts.append(part)
+                beta, columns, at_zero = self._candidates(j, centred)
+                population_mean(means, [(j, beta, columns)])
             if centred:
-                working = user[typical[0]] + at_zero
-                if len(parts) > 1 and param.transform != "identity":
+                working = user[population.where("typical", on=[j])[0]] + at_zero
+                if (
+                    means[j].ndim or population.offset[:, j].any()
+                ) and param.transform != "identity":
                     # Far from the data, the natural value can round to the end of its range.
                     working = pm.Deterministic(self.name(f"mu_{name}_at_zero"), working)
                 pm.Deterministic(name, param.symbolic(working))
-            means.append(sum(parts[1:], parts[0]))
         return means
 
-    def _coefficients(self, stated: Array) -> tuple[list[Coefficient], list[Any]]:
-        population, defaults, count = self.population, self.defaults, self.population.n_typical
-        default = count + np.flatnonzero(~stated[count:])
-        if len(default):
-            scaled = pm.Normal(
-                self.name("beta_scaled"), 0, self._number(defaults.unit[population.owner[default]])
-            )
+    def _coefficients(self) -> tuple[list[Coefficient], list[Any]]:
+        population, defaults, stated = self.population, self.defaults, self._stated
+        effects = population.where("beta")
+        if len(default := effects[~stated[effects]]):
+            unit = population.by_coefficient(defaults.unit)[default]
+            scaled = pm.Normal(self.name("beta_scaled"), 0, self._number(unit))
         places, values = [], []
-        for at, (label, j) in enumerate(zip(population.coef_labels, population.owner, strict=True)):
-            if at < count and stated[at]:
+        for at in population.where("typical", "beta"):
+            label, kind, (j,) = population.quantities[at]
+            if kind == "typical" and stated[at]:
                 places.append(Coefficient(label, natural=population.params[label]))
                 values.append(population.params[label].symbolic_working(self._given(label, label)))
-            elif at < count:
+            elif kind == "typical":
                 places.append(Coefficient(self.name(f"mu_{label}")))
-                values.append(
-                    pm.Normal(
-                        places[-1].variable,
-                        self._number(defaults.centre[j]),
-                        self._number(defaults.spread[j]),
-                    )
-                )
+                prior = map(self._number, (defaults.centre[j], defaults.spread[j]))
+                values.append(pm.Normal(places[-1].variable, *prior))
             elif stated[at]:
-                places.append(Coefficient(self.name(f"beta_{at - count}")))
+                places.append(Coefficient(self.name(f"beta_{np.searchsorted(effects, at)}")))
                 values.append(self._given(places[-1].variable, label))
             else:
                 places.append(Coefficient(scaled.name, (int(np.searchsorted(default, at)),)))
                 values.append(scaled[places[-1].index])
         return places, values
 
-    def _candidates(self, j: int, centred: bool, moving: Array, always: Array) -> tuple[Any, Any]:
-        """The candidates' part of a mean, and of the typical value at zero covariates."""
+    def _candidates(self, j: int, centred: bool) -> tuple[Any, Any, Any]:
+        """The effects and columns of the candidates that are in, and their sum at zero."""
         population, pool, inclusion = self.population, self.candidates.pools[j], self._inclusion[j]
         param = population.names[j]
         names = {key: self.name(f"{key}_{param}") for key in ("included", "slab", "candidates")}
@@ -223,12 +205,14 @@ class Builder:
         )
         matrix = pm.Data(names["candidates"], pool.matrix.astype(float), dims=(columns, "subject"))
 
-        typical = moving < population.n_typical
+        moving = population.where("typical", "beta", on=[j])
+        typical = np.isin(moving, population.where("typical"))
+        moving, typical = (each[typical | ~self._stated[moving]] for each in (moving, typical))
         prior = (
             self.defaults.centre[j] * typical,
             np.where(typical, self.defaults.spread[j], self.defaults.unit[j]),
         )
-        regressors = Regressors(pool, slab, inclusion, always, *prior)
+        regressors = Regressors(pool, slab, inclusion, self.sampled.design[:, moving].T, *prior)
         places = [self.coefficients[at] for at in moving]
         self.plans[j] = Plan(
             j,
@@ -241,7 +225,7 @@ class Builder:
         )
         included.owner.op.plan = effects.owner.op.plan = self.plans[j]
         at = pt.nonzero(is_in)[0]
-        return effects[at] @ matrix[at], -effects[at] @ self._number(pool.centre / pool.spread)[at]
+        return effects[at], matrix[at], -effects[at] @ self._number(pool.centre / pool.spread)[at]
 
     def _subjects(self, means: list[Any]) -> dict[int, Any]:
         """The working values of the parameters that have a random effect."""

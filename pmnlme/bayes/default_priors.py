@@ -48,25 +48,21 @@ class Defaults:
         there run off to the end of its range, and is trusted only as far as it is precise:
         otherwise the centre stays at the `start`, and an effect at zero.
         """
-        owner, count = population.owner, population.n_typical
+        each = population.by_coefficient
         normal = np.array([param.transform == "identity" for param in population.params.values()])
-        error = _variances(information)
-        guess = np.zeros(len(owner))
-        guess[:count] = (start - population.offset.mean(axis=0))[owner[:count]]
-        trust = np.where(normal[owner], 1, SPREAD**2 / (SPREAD**2 + error))
+        error, guess = _variances(information), each(start - population.offset.mean(axis=0))
+        guess[population.where("beta")] = 0
+        trust = np.where(each(normal), 1, SPREAD**2 / (SPREAD**2 + error))
         coef = guess + trust * (coef - guess)
-
-        by_param = population.loading
-        variance = between + coef[count:] ** 2 @ by_param[count:]
+        variance = between + population.by_param(coef**2, "beta")
         # The coefficients' errors show what correlated parameters cost. A typical value that is
         # held, or has a tight prior, shows nothing, so the subjects' own information is a floor.
-        alone = np.where(by_param, len(population.design) * error[:, None], 0).max(
-            axis=0, initial=0
-        )
+        acts = each(np.eye(len(normal), dtype=bool))
+        alone = np.where(acts, len(population.design) * error, 0).max(axis=1, initial=0)
         alone = np.maximum(alone, 1 / informed)
         alone = np.where(np.isfinite(alone), alone, width**2)
         unit = 2 * np.sqrt(np.maximum(variance, np.where(normal, alone, 1 / 4)))
-        return cls(coef[:count] @ by_param[:count], SPREAD * np.where(normal, unit, 1), unit)
+        return cls(population.by_param(coef, "typical"), SPREAD * np.where(normal, unit, 1), unit)
 
 
 def _variances(information: Array) -> Array:

@@ -8,14 +8,14 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from pmnlme.bayes.names import variable_name
-from pmnlme.model.graph import arrays, trace_curve, trace_logp
+from pmnlme.model.graph import arrays, trace_curve
 from pmnlme.model.model import Model
 from pmnlme.runtime.arrays import Array
 
 
 def observe(model: Model, working: list[Any]) -> None:
     """Register the data and ``y``, given each parameter's working values."""
-    residual, rows, own_name = (
+    observation, rows, own_name = (
         model.observation,
         model.rows,
         partial(variable_name, taken=model.params),
@@ -31,19 +31,20 @@ def observe(model: Model, working: list[Any]) -> None:
         value = param.symbolic(working[j])
         natural[name] = value[inputs["subject"]][:, None] if value.ndim else value[None, None]
     curve = pt.second(inputs["time"], trace_curve(model.template, inputs, natural, rows)[:, 0])
-    keys = [*residual.params, "censored", "limit"]
+    keys = [*observation.params, "censored", "limit"]
 
     def logp(y: Any, f: Any, *others: Any) -> Any:
         columns = {key: pt.atleast_1d(each) for key, each in zip(keys, others, strict=True)}
-        own = {key: columns[key][:, None] for key in residual.params}
-        return trace_logp(residual, columns, y[:, None], f[:, None], own, rows)[:, 0]
+        own = {key: columns[key][:, None] for key in observation.params}
+        return observation.log_density(rows, columns, y[:, None], f[:, None], own)[:, 0]
 
     def random(f: Array, *others: Any, rng: Any = None, size: Any = None) -> Array:
-        own = dict(zip(residual.params, others, strict=False))
-        drawn = residual.random(f if size is None else np.broadcast_to(f, size), own, rng)
-        return rows.censor(drawn)[0] if drawn.shape[-1:] == rows.time.shape else drawn
+        own = dict(zip(observation.params, others, strict=False))
+        return observation.replicate(
+            rows, f if size is None else np.broadcast_to(f, size), own, rng
+        )
 
-    others = [natural[key][0, 0] for key in residual.params] + [
+    others = [natural[key][0, 0] for key in observation.params] + [
         inputs["censored"],
         inputs["limit"],
     ]
@@ -55,5 +56,5 @@ def observe(model: Model, working: list[Any]) -> None:
         random=random,
         observed=inputs["response"],
         dims="obs",
-        class_name=residual.name.capitalize(),
+        class_name=observation.name.capitalize(),
     )

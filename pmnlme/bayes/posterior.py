@@ -134,7 +134,7 @@ def flat(draws: "Dataset", name: str) -> Array:
 def population_of(idata: "DataTree", model: Model) -> Estimates:
     """One set of population parameters for each draw."""
     population, posterior = model.population(), draws_of(idata)
-    random, count = population.random, posterior.sizes["chain"] * posterior.sizes["draw"]
+    count = posterior.sizes["chain"] * posterior.sizes["draw"]
 
     def draws(name: str) -> Array:
         return flat(posterior, variable_name(name, model.params))
@@ -145,13 +145,11 @@ def population_of(idata: "DataTree", model: Model) -> Estimates:
             typical[:, j] = draws(f"mu_{name}_at_zero")
         elif param.estimate:
             typical[:, j] = param.working(flat(posterior, name))
-    chol = np.zeros((count, len(model.params), len(random)))
-    if len(random):
-        corr = np.tile(np.eye(len(random)), (count, 1, 1))
-        if len(population.pairs[0]):
-            corr[:, *np.searchsorted(random, population.pairs)] = draws("corr")
-        chol[:, random] = draws("omega")[..., None] * np.linalg.cholesky(corr)
-
+    sd, corr = (
+        draws(kind) if len(population.where(kind)) else np.zeros((count, 0))
+        for kind in ("omega", "corr")
+    )
+    chol = population.subject.factor(sd, corr)
     effects, designs = population.effects, {}
     beta = csr_array(draws("beta")[:, : len(effects)] if len(effects) else np.zeros((count, 0)))
     if "effects" in idata.children:

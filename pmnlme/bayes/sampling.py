@@ -102,8 +102,8 @@ def _steps(
         each.name: np.full(point[each.name].shape, 1.0 if each.ndim == 2 else 0.01)
         for each in variables
     }
-    change = np.linalg.solve(builder.to_user, builder.population.to_user)
-    errors = np.diag(change @ builder.covariance @ change.T)
+    change = builder.sampled.standardise(builder.population.per_unit(np.eye(len(builder.coef))))
+    errors = np.diag(change.T @ builder.covariance @ change)
     for place, error in zip(builder.coefficients, errors, strict=True):
         if place.variable in variance:
             variance[place.variable][place.index] = error
@@ -129,11 +129,12 @@ def _start(builder: Builder, rng: np.random.Generator, scatter: float) -> dict[s
     coef = rng.multivariate_normal(
         builder.coef, scatter**2 * builder.covariance, check_valid="ignore"
     )
-    user, fitted = population.to_user @ coef, builder.anchor.effects()
-    for at, label in enumerate(population.coef_labels[: population.n_typical]):
-        if label in priors:  # it is sampled at zero candidates, not at their means
-            user[at] += fitted[label] - population.to_user[at] @ builder.coef
-    values = np.linalg.solve(builder.to_user, user)
+    user, fitted = population.per_unit(coef), builder.anchor.effects()
+    for at in population.where("typical"):
+        # With a prior it is sampled at zero candidates, not at their means.
+        if (label := population.labels[at]) in priors:
+            user[at] += fitted[label] - population.per_unit(builder.coef)[at]
+    values = builder.sampled.standardise(user)
     start: dict[str, Any] = {}
 
     def within(label: str, value: Any) -> Any:

@@ -13,11 +13,11 @@ import pandas as pd
 from pmnlme.likelihood.approach import approach
 from pmnlme.likelihood.maximum import ROUGH
 from pmnlme.likelihood.result import Fit
+from pmnlme.model.estimates import PointEstimate
 from pmnlme.model.evaluator import Density
 from pmnlme.model.fingerprint import digest
 from pmnlme.model.model import Model
 from pmnlme.population.population_model import PopulationModel
-from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.checkpoint import Checkpoint
 from pmnlme.runtime.display import Display, Shown
 from pmnlme.runtime.jobs import describe
@@ -117,13 +117,13 @@ def bootstrap(
     with running(progressbar) as progress:
         store = Checkpoint(
             checkpoint,
-            partial(digest, model, "bootstrap", kind, np.round(fit.theta, 8)),
+            partial(digest, model, "bootstrap", kind, np.round(fit.point.values.to_numpy(), 8)),
             random_seed,
         )
         light = model.without_candidates()
         jobs = [store.rng(at) for at in range(replicates)]
         results = store.run(
-            partial(_replicate, light, fit.order, fit.theta, kind),
+            partial(_replicate, light, fit.point, kind),
             jobs,
             executor,
             progress,
@@ -139,11 +139,11 @@ def bootstrap(
 
 
 def _replicate(
-    model: Model, order: Array, theta: Array, kind: str, rng: np.random.Generator
+    model: Model, point: PointEstimate, kind: str, rng: np.random.Generator
 ) -> list[float]:
     population, rows, count = model.population(), model.rows, model.data.n_subjects
-    coef, chol = population.reordered(order).unpack(theta)
-    mean = population.mean(coef)
+    coef, chol = population.read(point.values.to_frame().T)
+    mean, chol = population.mean(coef[0]), chol[0]
     if kind == "subjects":
         picked = rng.integers(count, size=count)
         offset, effects = model.effects(model.designs, count)

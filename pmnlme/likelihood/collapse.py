@@ -27,9 +27,7 @@ def vanishing_effects(
     about ``z**2 / 2``.
     """
     population, loglik, found = maximum.population, maximum.loglik, (list[int](), list[int]())
-    pivots = len(population.owner) + np.flatnonzero(
-        population.entries[0] == population.random[population.entries[1]]
-    )
+    pivots = population.pivots
     squares = np.nan_to_num((maximum.theta[pivots] / se[pivots]) ** 2, nan=0, posinf=0)
     # Each is tested without those that have collapsed, as two effects can stand in for each other.
     # Far from the origin a slope can mimic an intercept, so on a ridge the later one goes first.

@@ -27,8 +27,10 @@ def charges(by_subjects: Array, n_subjects: int, n_obs: int) -> dict[str, Array]
 
 def informed_by_subjects(population: PopulationModel) -> Array:
     """For each estimated quantity, whether it counts in k_R."""
-    omega = np.ones(population.estimated.sum() - len(population.owner), dtype=bool)
-    return np.concatenate([np.isin(population.owner, population.random), omega])
+    random = set(population.random)
+    return np.array([x.params[0] in random for x in population.quantities], bool)[
+        population.estimated
+    ]
 
 
 def criteria(loglik: float, by_subjects: Array, n_subjects: int, n_obs: int) -> dict[str, float]:

@@ -84,9 +84,7 @@ def complete(model: Model, maximum: Maximum, run: Run) -> Fit:
             1 - kept, pd.Index(model.random_effects, name="param", dtype="str"), name="shrinkage"
         ),
         iterates=_iterates(run),
-        order=population.order,
-        theta=maximum.theta,
-        covariance=found.covariance,
+        point=found.point,
         conditional=conditional,
     )
 

@@ -1,19 +1,27 @@
 """The result of a fit."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 
 from pmnlme.likelihood.individuals import Individuals
+from pmnlme.model.estimates import PointEstimate
 from pmnlme.model.model import Detached, Model, attached
-from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.display import Display, Shown
 
 if TYPE_CHECKING:
     from xarray import DataTree
+
+# The curve's parameters and then the residual's, on the working scale where they have one.
+_CONDITIONAL = {
+    **dict.fromkeys(("expected", "mode", "centre", "mean", "sd"), ("subject", "every_param")),
+    "factor": ("subject", "every_param", "random_effect"),
+    "pull": ("subject", "every_param", "other_param"),
+}
 
 
 @dataclass(frozen=True)
@@ -82,9 +90,7 @@ class Fit(Shown):
     individuals: pd.DataFrame
     shrinkage: pd.Series
     iterates: pd.DataFrame
-    order: Array  # with theta and its covariance, as `PopulationModel` reads them
-    theta: Array
-    covariance: Array
+    point: PointEstimate
     conditional: Individuals
 
     @property
@@ -100,9 +106,83 @@ class Fit(Shown):
     @cached_property
     def idata(self) -> "DataTree":
         """Everything above, labelled. It has no ``posterior`` group, as a fit has no draws."""
-        from pmnlme.likelihood.labelled import fit_to_tree
+        import xarray as xr
 
-        return fit_to_tree(self)
+        from pmnlme.likelihood.labelled import frame_to_dataset, observations, plain
+
+        subjects, iterates = plain(self.origin.data.subjects), self.iterates
+        params = plain(self.individuals.index.get_level_values("param").unique())
+        individuals = {
+            name: (("subject", "param"), column.to_numpy().reshape(len(subjects), -1))
+            for name, column in self.individuals.items()
+        }
+        groups = {
+            "estimates": frame_to_dataset(self.estimates),
+            "charges": frame_to_dataset(self.charges),
+            "individuals": xr.Dataset(individuals, {"subject": subjects, "param": params}),
+            "shrinkage": frame_to_dataset(self.shrinkage.to_frame()),
+            "iterates": xr.Dataset(
+                {"value": (("iteration", "quantity"), iterates.to_numpy())},
+                {"iteration": iterates.index.to_numpy(), "quantity": plain(iterates.columns)},
+            ),
+            "observed_data": observations(self.origin.data),
+            "point": xr.Dataset(
+                {
+                    "value": ("entry", self.point.values.to_numpy()),
+                    "covariance": (("entry", "other_entry"), self.point.covariance.to_numpy()),
+                },
+                dict.fromkeys(("entry", "other_entry"), plain(self.point.values.index)),
+            ),
+            "conditional": xr.Dataset(
+                {
+                    name: (dims, getattr(self.conditional, name))
+                    for name, dims in _CONDITIONAL.items()
+                },
+                {"subject": subjects},
+            ),
+        }
+        attrs = {
+            "loglik": self.loglik,
+            "loglik_se": self.loglik_se,
+            "criteria": json.dumps(dict(self.criteria)),
+            "convergence": json.dumps(asdict(self.convergence)),
+        }
+        return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})
+
+    @classmethod
+    def from_tree(cls, tree: Any, origin: Model | Detached) -> Self:
+        """The inverse of `idata`."""
+        from pmnlme.likelihood.labelled import dataset_to_frame
+
+        point, own, iterates = tree["point"], tree["individuals"], tree["iterates"]
+        index = pd.MultiIndex.from_product(
+            [own["subject"].to_numpy(), own["param"].to_numpy()], names=["subject", "param"]
+        )
+        record = json.loads(tree.attrs["convergence"])
+        record |= {key: tuple(value) for key, value in record.items() if isinstance(value, list)}
+        shrinkage = dataset_to_frame(tree["shrinkage"])["shrinkage"]
+        return cls(
+            origin,
+            loglik=float(tree.attrs["loglik"]),
+            loglik_se=float(tree.attrs["loglik_se"]),
+            criteria=json.loads(tree.attrs["criteria"]),
+            charges=dataset_to_frame(tree["charges"]),
+            convergence=Convergence(**record),
+            estimates=dataset_to_frame(tree["estimates"]),
+            individuals=pd.DataFrame(
+                {name: values.to_numpy().ravel() for name, values in own.data_vars.items()}, index
+            ),
+            shrinkage=shrinkage.set_axis(shrinkage.index.astype("str")),
+            iterates=pd.DataFrame(
+                iterates["value"].to_numpy(),
+                pd.RangeIndex(1, iterates.sizes["iteration"] + 1, name="iteration"),
+                pd.Index(iterates["quantity"].to_numpy(), name="quantity"),
+            ),
+            point=PointEstimate.labelled(
+                *(point[x].to_numpy() for x in ("entry", "value", "covariance"))
+            ),
+            conditional=Individuals(**{x: tree["conditional"][x].to_numpy() for x in _CONDITIONAL}),
+        )
 
     def display(self) -> Display:
         """The estimates, under the log-likelihood and the criteria."""

@@ -8,6 +8,7 @@ from scipy.linalg import null_space
 
 from pmnlme.likelihood.collapse import vanishing_effects
 from pmnlme.likelihood.maximum import Maximum
+from pmnlme.model.estimates import PointEstimate
 from pmnlme.model.model import Model
 from pmnlme.population.population_model import PopulationModel
 from pmnlme.runtime.arrays import Array
@@ -18,10 +19,10 @@ _SINGULAR = 1e-6  # an eigenvalue of the information, scaled to a unit diagonal
 
 @dataclass(frozen=True)
 class Uncertainty:
-    """The table of estimates, the covariance of theta, and what the data cannot pin down."""
+    """The table of estimates, the point with its covariance, and what the data cannot pin down."""
 
     table: pd.DataFrame
-    covariance: Array
+    point: PointEstimate
     unidentified: tuple[str, ...]
     collapsed: tuple[str, ...]
     dependent: tuple[str, ...]
@@ -47,25 +48,29 @@ def assess(model: Model, maximum: Maximum) -> Uncertainty:
     unknown = np.linalg.norm(jacobian @ flat, axis=1) > 0.02 * np.linalg.norm(jacobian, axis=1)
 
     # The variances of parameters that cannot be told apart cannot be either.
-    first, last = len(population.owner), len(population.owner) + len(population.random)
-    tied = np.isin(
-        population.random, population.owner[: population.n_typical][unknown[: population.n_typical]]
-    )
-    unknown[first:last] |= tied & (tied.sum() > 1)
+    omega = population.where("omega")
+    tied = [
+        j
+        for at in population.where("typical")
+        if unknown[at]
+        for j in population.quantities[at].params
+    ]
+    if len(variances := population.where("omega", on=tied)) > 1:
+        unknown[variances] = True
     collapsed, dependent = vanishing_effects(
-        maximum, np.linalg.norm(moves @ root, axis=1), unknown[first:last]
+        maximum, np.linalg.norm(moves @ root, axis=1), unknown[omega]
     )
-    working = population.working_values(theta)
+    working, singular = population.working_values(theta), population.where("corr", on=dependent)
     edge = np.zeros(len(theta), dtype=bool)
-    edge[last:] = np.isin(population.pairs, collapsed).any(axis=0) | (
-        np.isin(population.pairs, dependent).any(axis=0) & (np.abs(working[last:]) > 0.999)
-    )
+    edge[singular] = np.abs(working[singular]) > 0.999
+    edge[population.where("corr", on=collapsed)] = True
     table = _table(population, working, np.where(unknown | edge, np.nan, se))
     table.loc[edge, ["lower", "upper"]] = -1.0, 1.0
     names = (tuple(population.names[j] for j in each) for each in (collapsed, dependent))
     table.loc[~population.estimated, ["se", "lower", "upper"]] = np.nan
+    point = PointEstimate.labelled(population.theta_labels, theta, covariance)
     return Uncertainty(
-        table, covariance, tuple(table.index[unknown & ~edge & population.estimated]), *names
+        table, point, tuple(table.index[unknown & ~edge & population.estimated]), *names
     )
 
 
@@ -75,23 +80,24 @@ def _curve_null_space(model: Model, maximum: Maximum) -> Array:
     The information shows these only at the exact maximum; the curve shows them anywhere.
     """
     population, size = maximum.population, len(model.template.params)
-    scales, moves = (
-        maximum.marginal.scales,
-        maximum.marginal.directions[0][: len(population.owner), : len(population.owner)],
-    )
+    coef, scales = population.where("typical", "beta"), maximum.marginal.scales
+    moves = maximum.marginal.directions[0][np.ix_(coef, coef)]
     along, width = scales.directions(np.arange(size))
     step = 1e-2 * maximum.point.steps[:size] * width / scales.width[:size]
     nudges = np.eye(len(model.params), size) @ along * step
     phi = maximum.integrals.mean.T[:, :, None] + np.hstack([nudges, -nudges])[:, None]
     up, down = np.split(np.nan_to_num(model.curve(model.rows)(phi)), 2, axis=1)
-    slope = (up - down) / step
-    slope /= (
-        np.linalg.norm(slope / (np.linalg.norm(slope, axis=0) + 1e-150), axis=1)[:, None] + 1e-6
+    sensitivity = (up - down) / step
+    sensitivity /= (
+        np.linalg.norm(sensitivity / (np.linalg.norm(sensitivity, axis=0) + 1e-150), axis=1)[
+            :, None
+        ]
+        + 1e-6
     )
-    local = np.add.reduceat(slope[:, :, None] * slope[:, None], model.rows.starts)
+    local = np.add.reduceat(sensitivity[:, :, None] * sensitivity[:, None], model.rows.starts)
     # How each move changes each subject's parameters, counted along the curve's own directions.
-    loading = np.linalg.solve(along, population.loading[:, :size].T)
-    change = (loading * population.design[:, None]) @ moves
+    acts = np.linalg.solve(along, population.by_coefficient(np.eye(size, len(model.params))))
+    change = (acts * population.design[:, None]) @ moves
     gram = np.tensordot(change, local @ change, axes=([0, 1], [0, 1]))
     # A prior pins down what the curve cannot.
     moving = np.setdiff1d(np.flatnonzero(np.diag(gram) > 0), maximum.marginal.log_prior.at)
@@ -105,13 +111,14 @@ def _curve_null_space(model: Model, maximum: Maximum) -> Array:
 def _table(population: PopulationModel, working: Array, se: Array) -> pd.DataFrame:
     """Wald intervals, each on a scale that keeps it within the quantity's range."""
     sides = np.array([[-_Z], [_Z]])
-    first, last = len(population.owner), len(population.owner) + len(population.random)
+    omega, corr = population.where("omega"), population.where("corr")
     bounds = population.natural_values(working + sides * se)
-    sd, relative = working[first:last], se[first:last] / working[first:last]
-    logged = sd * np.exp(sides * relative)
-    bounds[:, first:last] = np.where(relative < 0.5, logged, bounds[:, first:last].clip(min=0))
-    corr = working[last:]
-    bounds[:, last:] = np.tanh(np.arctanh(corr) + sides * se[last:] / (1 - corr**2))
+    relative = se[omega] / working[omega]
+    logged = working[omega] * np.exp(sides * relative)
+    bounds[:, omega] = np.where(relative < 0.5, logged, bounds[:, omega].clip(min=0))
+    bounds[:, corr] = np.tanh(
+        np.arctanh(working[corr]) + sides * se[corr] / (1 - working[corr] ** 2)
+    )
     up, down = population.natural_values(working + np.array([[1e-4], [-1e-4]]) * se)
     columns = {
         "estimate": population.natural_values(working),

@@ -1,15 +1,16 @@
 """A model's equations and priors, in words."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
 
 import pandas as pd
 
+from pmnlme.curves.params import Param
+from pmnlme.curves.template import Template
+from pmnlme.data.design import Design
 from pmnlme.population.inclusion import for_param
-from pmnlme.population.priors import LKJ, SPREAD
+from pmnlme.population.population_model import PopulationModel
+from pmnlme.population.priors import LKJ, SPREAD, Priors
 from pmnlme.runtime.display import Display
-
-if TYPE_CHECKING:
-    from pmnlme.model.model import Model
 
 _LEGEND = (
     "Default priors are scaled by a quick fit. m is its estimate, or under a transform the start",
@@ -18,67 +19,64 @@ _LEGEND = (
 )
 
 
-def describe(model: "Model") -> Display:
-    """The curve, an equation for each parameter, and the priors with the verbs that use them."""
-    curve = [line.strip() for line in repr(model.template).splitlines()]
-    if constants := model.template.constants:
-        curve.append(
-            "with " + ", ".join(f"{name} = {value:g}" for name, value in constants.items())
-        )
-    lines = [repr(model.data), *curve, model.observation.equation]
-    lines += [_equation(model, name) for name in model.template.params]
-    names = list(model.params)
-    if blocks := [
-        "(" + ", ".join(names[j] for j in block) + ")" for block in model.blocks if len(block) > 1
-    ]:
-        lines.append(f"correlated random effects: {', '.join(blocks)}")
-    priors = _priors(model)
-    if (priors["used by"] == "sample").any():
-        lines += _LEGEND
-    return Display("Model", lines, [priors])
+def describe(
+    lines: Sequence[str], population: PopulationModel, priors: Priors, searched: Iterable[str]
+) -> Display:
+    """The `lines`, what is correlated, and the priors with the verbs that use them."""
+    blocks = [", ".join(population.names[j] for j in x) for x in population.blocks if len(x) > 1]
+    if blocks:
+        lines = [*lines, f"correlated random effects: ({'), ('.join(blocks)})"]
+    table = _priors(population, priors, searched)
+    return Display("Model", [*lines, *_LEGEND * ("sample" in set(table["used by"]))], [table])
 
 
-def _scaled(model: "Model", name: str) -> str:
-    transform = model.params[name].transform
-    return name if transform == "identity" else f"{transform}({name})"
+def curve_lines(template: Template) -> list[str]:
+    """The template and its constants."""
+    lines = [line.strip() for line in repr(template).splitlines()]
+    constants = ", ".join(f"{name} = {value:g}" for name, value in template.constants.items())
+    return [*lines, f"with {constants}"] if constants else lines
 
 
-def _equation(model: "Model", name: str) -> str:
-    param = model.params[name]
+def _scaled(name: str, param: Param) -> str:
+    return name if param.transform == "identity" else f"{param.transform}({name})"
+
+
+def equation(
+    name: str,
+    param: Param,
+    always: Design | None,
+    held: Mapping[str, float],
+    candidates: Design | None,
+) -> str:
+    """One parameter as the sum of its terms."""
     parts = ["mu" if param.estimate else f"{param.working(param.start):.4g}"]
-    if name in model.designs:
-        held = model.held[name]
-        parts += [
-            f"{held[term]:g} {term}" if term in held else f"beta {term}"
-            for term in model.designs[name].terms
-        ]
-    if name in model.candidate_designs:
-        parts.append(f"[{len(model.candidate_designs[name].terms):,} candidates]")
-    return f"{_scaled(model, name)} = {' + '.join(parts + ['eta'] * param.random)}"
+    for term in () if always is None else always.terms:
+        parts.append(f"{held[term]:g} {term}" if term in held else f"beta {term}")
+    if candidates is not None:
+        parts.append(f"[{len(candidates.terms):,} candidates]")
+    return f"{_scaled(name, param)} = {' + '.join(parts + ['eta'] * param.random)}"
 
 
-def _priors(model: "Model") -> pd.DataFrame:
-    population, priors = model.population(), model.checked_priors
+def _priors(population: PopulationModel, priors: Priors, searched: Iterable[str]) -> pd.DataFrame:
     rows = {}
-    for at, (label, j) in enumerate(
-        zip(population.labels, [*population.owner, *population.random], strict=False)
-    ):
-        normal = model.params[population.names[j]].transform == "identity"
+    for label, kind, (j, *_) in population.quantities:
+        param = population.params[population.names[j]]
+        normal = param.transform == "identity"
         unit, wider = ("2 s", "") if normal else ("1", ", or 2 s if wider")
-        if not population.estimated[at]:
-            rows[label] = f"held at {population.held_omega[j]:g}", "every verb"
+        if kind == "corr":
+            rows[kind] = f"LKJ({priors.lkj or LKJ:g})", "every verb" if priors.lkj else "sample"
+        elif kind == "omega" and param.omega:
+            rows[label] = f"held at {param.omega:g}", "every verb"
         elif label in priors.given:
             rows[label] = str(priors.given[label]), "every verb"
-        elif at < population.n_typical:
+        elif kind == "typical":
             spread = f"{2 * SPREAD:g} s" if normal else f"{SPREAD:g}"
-            rows[label] = f"Normal(m, {spread}) on the average {_scaled(model, label)}", "sample"
-        elif at < len(population.owner):
+            rows[label] = f"Normal(m, {spread}) on the average {_scaled(label, param)}", "sample"
+        elif kind == "beta":
             rows[label] = f"Normal(0, {unit}) per sd of the covariate{wider}", "sample"
         else:
             rows[label] = f"HalfNormal({unit}){wider}", "sample"
-    if len(population.pairs[0]):
-        rows["corr"] = f"LKJ({priors.lkj or LKJ:g})", "every verb" if priors.lkj else "sample"
-    for name in model.candidate_designs:
+    for name in searched:
         inclusion, slab = for_param(priors.inclusion, name), for_param(priors.slab, name)
         text = "rate ~ Beta(1, number of candidates)" if inclusion is None else "as given"
         rows[f"inclusion on {name}"] = text, "select, sample"

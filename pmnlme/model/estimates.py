@@ -1,6 +1,7 @@
 """Sets of population parameters, from a fit or a posterior, that apply to any subjects."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,6 +12,7 @@ from scipy.sparse import csr_array
 from pmnlme.data.covariates import Covariates
 from pmnlme.data.design import Design
 from pmnlme.model.model import Model
+from pmnlme.population.population_model import PopulationModel, population_mean
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
@@ -31,13 +33,18 @@ class Estimates:
     designs: Mapping[str, Design]  # the candidates among `effects`
 
     @classmethod
-    def from_theta(cls, model: Model, order: Array, theta: Array) -> Self:
-        """From rows that `PopulationModel.unpack` reads, under this order of the effects."""
-        population = model.population().reordered(order)
-        coef, chol = population.unpack(theta)
-        user, count = coef @ population.to_user.T, population.n_typical
-        typical = user[:, :count] @ population.loading[:count]
-        return cls(model, typical, csr_array(user[:, count:]), population.effects, chol, {})
+    def _of(cls, model: Model, population: PopulationModel, per_unit: Array, chol: Array) -> Self:
+        typical, beta = (
+            population.by_param(per_unit, "typical"),
+            per_unit[:, population.where("beta")],
+        )
+        return cls(model, typical, csr_array(beta), population.effects, chol, {})
+
+    @classmethod
+    def from_table(cls, model: Model, values: pd.DataFrame) -> Self:
+        """From a row for each set, labelled like a `PointEstimate`."""
+        coef, chol = (population := model.population()).read(values)
+        return cls._of(model, population, population.per_unit(coef), chol)
 
     @classmethod
     def from_values(cls, model: Model, values: Mapping[str, float] | pd.Series) -> Self:
@@ -53,27 +60,16 @@ class Estimates:
                 f"{listing(given, 50)}."
             )
         working = np.array([given[label] for label in population.labels], dtype=float)
-        for at, name in enumerate(population.labels[: population.n_typical]):
-            working[at] = model.params[name].working(working[at])
-        user, sd, corr = np.split(
-            working, np.cumsum([len(population.owner), len(population.random)])
-        )
-        matrix = np.eye(len(sd))
-        matrix[*np.searchsorted(population.random, population.pairs)] = corr
-        if (
-            not np.isfinite(working).all()
-            or (sd < 0).any()
-            or (np.linalg.eigvalsh(matrix) <= 0).any()
-        ):
-            raise ValueError(
-                "params holds a value outside its range, or correlations that cannot hold together."
-            )
-        chol = np.zeros((len(model.params), len(sd)))
-        chol[population.random] = sd[:, None] * np.linalg.cholesky(matrix)
-        return cls.from_theta(
-            model,
-            population.order,
-            np.append(np.linalg.solve(population.to_user, user), chol[population.entries])[None],
+        for at in population.where("typical"):
+            working[at] = model.params[population.labels[at]].working(working[at])
+        sd, corr = (working[None, population.where(kind)] for kind in ("omega", "corr"))
+        if np.isfinite(working).all() and (sd >= 0).all():
+            with suppress(np.linalg.LinAlgError):
+                return cls._of(
+                    model, population, working[None], population.subject.factor(sd, corr)
+                )
+        raise ValueError(
+            "params holds a value outside its range, or correlations that cannot hold together."
         )
 
     def __len__(self) -> int:
@@ -98,8 +94,36 @@ class Estimates:
             )
         mean = model.effects(always, count)[0] + self.typical[:, None]
         owners, labels = self.effects.get_level_values(0), self.effects.get_level_values(1)
-        for index, name in enumerate(model.params):
-            for design in (group[name] for group in (always, chosen) if name in group):
-                at = np.where(owners == name, design.labels.get_indexer(labels), -1)
-                mean[..., index] += self.beta[:, at >= 0] @ design.values[:, at[at >= 0]].T
+        terms = []
+        for name, design in (*always.items(), *chosen.items()):
+            at = np.where(owners == name, design.labels.get_indexer(labels), -1)
+            columns = design.values[:, at[at >= 0]].T
+            terms.append((list(model.params).index(name), self.beta[:, at >= 0], columns))
+        population_mean(np.moveaxis(mean, -1, 0), terms)
         return mean
+
+
+@dataclass(frozen=True)
+class PointEstimate:
+    """A fit's labelled estimates and their covariance, on scales where they are nearly normal.
+
+    A typical value is the working value of the average subject, an effect is per standard deviation
+    of its covariate, and ``chol[a, b]`` is an entry of a square root of Omega.
+    """
+
+    values: pd.Series
+    covariance: pd.DataFrame
+
+    @classmethod
+    def labelled(cls, labels: Sequence[str], values: Array, covariance: Array) -> Self:
+        """From arrays in the order of the labels."""
+        return cls(pd.Series(values, labels), pd.DataFrame(covariance, labels, labels))
+
+    def estimates(self, model: Model) -> Estimates:
+        """As one set."""
+        return Estimates.from_table(model, self.values.to_frame().T)
+
+    def draws(self, model: Model, count: int, rng: np.random.Generator) -> Estimates:
+        """Sets from the normal approximation to the sampling distribution."""
+        drawn = rng.multivariate_normal(self.values, self.covariance, count, check_valid="ignore")
+        return Estimates.from_table(model, pd.DataFrame(drawn, columns=self.values.index))

@@ -16,7 +16,7 @@ from pmnlme.data.design import Design
 from pmnlme.data.rows import Rows
 from pmnlme.data.table import Data
 from pmnlme.model import arguments
-from pmnlme.model.description import describe
+from pmnlme.model.description import curve_lines, describe, equation
 from pmnlme.model.evaluator import Density, Evaluator
 from pmnlme.model.graph import Graphs
 from pmnlme.model.starts import Pooled, check_start, find_starts
@@ -25,13 +25,14 @@ from pmnlme.observations.residual import ObservationModel
 from pmnlme.population.population_model import Blocks, Effects, PopulationModel
 from pmnlme.population.priors import Priors
 from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.display import Display, Shown
 from pmnlme.runtime.messages import listing
 
 type Terms = Iterable[str] | Mapping[str, float | None]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Model:
+class Model(Shown):
     """A nonlinear mixed-effects model.
 
     ``y_ij = f(t_ij, h(phi_i)) + g(f) e_ij``, with ``phi_i = mu + beta C_i + eta_i`` and
@@ -104,11 +105,17 @@ class Model:
         """A model that differs in the given arguments."""
         return replace(self, **changes)
 
-    def __repr__(self) -> str:
-        return describe(self).text()
-
-    def _repr_html_(self) -> str:
-        return describe(self).html()
+    def display(self) -> Display:
+        """The curve, an equation for each parameter, and the priors."""
+        searched = self.candidate_designs
+        lines = [repr(self.data), *curve_lines(self.template), self.observation.equation]
+        lines += [
+            equation(
+                name, param, self.designs.get(name), self.held.get(name, {}), searched.get(name)
+            )
+            for name, param in self.template.params.items()
+        ]
+        return describe(lines, self.population(), self.checked_priors, searched)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A curve from a notebook has no importable name, so it travels by value.
@@ -172,12 +179,7 @@ class Model:
     def draw(self, rows: Rows, phi: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         """The curve and simulated responses (set, row), at `phi` (set, subject, param)."""
         curve = self.curve(rows)(phi.T).T
-        values = {
-            name: param.natural(phi[:, :1, j])
-            for j, (name, param) in enumerate(self.params.items())
-            if name in self.observation.params
-        }
-        return curve, self.observation.random(curve, values, rng)
+        return curve, self.observation.random(curve, self.observation.values(phi[:, :1]), rng)
 
     def population(
         self,

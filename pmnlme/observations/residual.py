@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
+from scipy.special import ndtri
 
 from pmnlme.curves.params import Param
+from pmnlme.data.rows import Rows
 from pmnlme.runtime.arrays import Array
 
 type Values = Mapping[str, Any]
 
 
 class ObservationModel(ABC):
-    """An observation model: a density for the response, given the curve's value ``f``."""
+    """The response given the curve's value ``f``: its density, simulation and residuals."""
 
     name: str
     equation: str
@@ -38,14 +40,66 @@ class ObservationModel(ABC):
     def guess(self, y: Array, f: Array) -> Values:
         """Rough parameters for each column of predictions."""
 
+    def values(self, phi: Array) -> Values:
+        """Its parameters by name, from working values (..., param) of which they are the last."""
+        return {
+            name: param.natural(phi[..., at])
+            for at, (name, param) in enumerate(self.params.items(), -len(self.params))
+        }
+
+    def replicate(self, rows: Rows, f: Array, values: Values, rng: Any) -> Array:
+        """Simulated responses, censored like the data if `f` is the curve at `rows`."""
+        drawn = self.random(f, values, rng)
+        return rows.censor(drawn)[0] if drawn.shape[-1:] == rows.time.shape else drawn
+
     def weighted(self, y: Array, f: Array, values: Values) -> Array:
         """The errors in units of their standard deviation, here found by simulation."""
         draws = self.random(np.tile(f, (400, 1)), values, np.random.default_rng(0))
         return (y - draws.mean(axis=0)) / np.where(draws.std(axis=0) > 0, draws.std(axis=0), np.nan)
 
+    def iwres(self, rows: Rows, f: Array, values: Values) -> Array:
+        """Individual weighted residuals, which a censored row does not have."""
+        return np.where(rows.censored == 0, self.weighted(rows.response, f, values), np.nan)
+
+    def npde(self, rows: Rows, simulated: Array, limits: Array, rng: np.random.Generator) -> Array:
+        """Normalised prediction distribution errors (Brendel et al. 2006).
+
+        The data are treated exactly like one more simulation, so under the model each value is
+        standard normal however few the simulations. A censored value, real or simulated, is
+        replaced by a simulated one from beyond the same limit (Nguyen et al. 2012). `limits` holds
+        each row's lower and upper one.
+        """
+        flags = (simulated < limits[0]).astype(np.int8) - (simulated > limits[1])
+        series, flags = np.vstack([rows.response, simulated]), np.vstack([rows.censored, flags])
+        for side in (1, -1):
+            for row in np.flatnonzero(
+                (flags == side).any(axis=0) & (flags[1:] == side).any(axis=0)
+            ):
+                beyond = flags[:, row] == side
+                series[beyond, row] = rng.choice(simulated[beyond[1:], row], beyond.sum())
+        if self.discrete:
+            series += rng.uniform(-0.5, 0.5, series.shape)
+        series -= series.mean(axis=0)
+        series /= series.std(axis=0) + 1e-300
+        below = np.empty(len(rows.time))
+        for size in np.unique(rows.counts[rows.counts > 0]):
+            at = rows.starts[rows.counts == size, None] + np.arange(size)
+            block = series.T[at]
+            if 2 * size < len(series):
+                root = np.linalg.cholesky(block @ block.mT / len(series) + 1e-8 * np.eye(size))
+                block = np.linalg.inv(root) @ block
+            below[at] = (block[..., 1:] < block[..., :1]).sum(axis=-1)
+        return ndtri((below + rng.uniform(0.05, 0.95, len(below))) / len(series))
+
     def impossible(self, y: Array, f: Array) -> tuple[Array, str]:
         """The rows that this model cannot describe, and why."""
         return np.zeros(len(y), dtype=bool), ""
+
+    def log_density(self, rows: Rows, inputs: Values, y: Any, f: Any, values: Values) -> Any:
+        """The log-probability (row, set), with only the censoring terms that `rows` need."""
+        side = inputs["censored"][:, None] if rows.censored.any() else None
+        limit = inputs["limit"][:, None] if np.isfinite(rows.limit).any() else None
+        return self.censored_logp(y, side, limit, f, values)
 
     def censored_logp(self, y: Any, side: Any, limit: Any, f: Any, values: Values) -> Any:
         """The log-probability of each row; `side` and `limit` are None where the data have none."""

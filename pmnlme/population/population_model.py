@@ -1,20 +1,22 @@
-"""Which effects a model has, as the arrays that the estimation methods work on."""
+"""The fixed and random terms of a model, and their places in the parameter vector theta."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pytensor.tensor as pt
+from scipy.linalg import block_diag
 
 from pmnlme.curves.params import Param
+from pmnlme.population.random_term import Blocks as Blocks
+from pmnlme.population.random_term import Quantity, RandomTerm
 from pmnlme.population.scales import Scales
 from pmnlme.runtime.arrays import Array
-
-type Blocks = tuple[tuple[int, ...], ...]
 
 
 def canonical(blocks: Iterable[Sequence[int]]) -> Blocks:
@@ -45,13 +47,27 @@ class Effects:
     values: Array
 
 
-class PopulationModel:
-    """The population model ``phi_i = offset_i + design_i coef + chol z_i``, with z_i ~ N(0, I).
+def population_mean(known: Any, terms: Iterable[tuple[int, Any, Any]]) -> Any:
+    """``m_j = known_j + sum of beta X`` over the terms (j, beta, X), where X is (column, subject).
 
-    Parameters are those of the curve and then those of the residual. Coefficient ``p`` acts on
-    parameter ``owner[p]``. Columns are standardised, and `to_user` maps coefficients back to
-    the covariates as given. `blocks` lists the groups of correlated random effects. Where a
-    standard deviation is held, theta gives only the direction of that row of `chol`.
+    `known` is indexed by parameter and is added to in place. It may be an array, under which `beta`
+    may be sparse and hold many sets, or a list of PyTensor variables.
+    """
+    for param, beta, columns in terms:
+        known[param] += beta @ columns
+    return known
+
+
+class PopulationModel:
+    """The population model ``phi_i = offset_i + design_i coef + u_i``, and the layout of theta.
+
+    Parameters are those of the curve and then those of the observation model. Coefficient ``p``
+    acts on parameter ``owner[p]``, the typical values first. Columns are standardised, and
+    `to_user` maps coefficients back to the covariates as given. ``u_i`` is the sum of the
+    `random_terms`, the first of which is the `subject`'s own.
+
+    Theta holds the coefficients and then the entries of each random term. Only the maximisers read
+    that layout. Other code goes by `quantities`, `where` and `theta_labels`.
     """
 
     def __init__(
@@ -75,23 +91,68 @@ class PopulationModel:
         self.to_user = np.diag(1 / spread)
         self.to_user[: len(typical)] -= beside * centre / spread
         self.loading = (self.owner[:, None] == np.arange(len(names))) * 1.0
+        held = np.array([each.omega or 0.0 for each in params.values()])
+        self.subject = term = RandomTerm(names, blocks, held)
+        self.random, self.pattern, self.pairs = term.random, term.pattern, term.pairs
+        self.held_omega = term.held
 
-        self.random = np.array(sorted(j for block in blocks for j in block), dtype=int)
-        self.pattern = np.zeros((len(names), len(names)), dtype=bool)
-        for block in blocks:
-            self.pattern[np.ix_(block, block)] = True
-        self.order = np.arange(len(self.random))  # in which the factor of Omega takes the effects
-        self.pairs = np.nonzero(np.tril(self.pattern, -1))
-        self.held_omega = np.array([each.omega or 0.0 for each in params.values()]) * np.diag(
-            self.pattern
-        )
+    @property
+    def random_terms(self) -> tuple[RandomTerm, ...]:
+        """One for each level."""
+        return (self.subject,)
+
+    @property
+    def entries(self) -> tuple[Array, ...]:
+        """The rows and columns of the free entries in the subject's factor."""
+        return self.subject.entries
+
+    def _parts(self, theta: Array) -> list[tuple[RandomTerm, Array]]:
+        """Each random term with its entries."""
+        parts, end = [], len(self.owner)
+        for term in self.random_terms:
+            start, end = end, end + len(term.entries[0])
+            parts.append((term, theta[..., start:end]))
+        return parts
 
     @cached_property
-    def entries(self) -> tuple[Array, ...]:
-        """The free entries of the Cholesky factor, whose columns are the random effects."""
-        rank = np.zeros(len(self.names), dtype=int)
-        rank[self.random[self.order]] = np.arange(len(self.random))
-        return np.nonzero((self.pattern & (rank[:, None] >= rank))[:, self.random])
+    def quantities(self) -> list[Quantity]:
+        """What `working_values` holds. A coefficient has the same place here and in theta."""
+        return [
+            Quantity(label, "typical" if at < self.n_typical else "beta", (int(self.owner[at]),))
+            for at, label in enumerate(self.coef_labels)
+        ] + [each for term in self.random_terms for each in term.quantities]
+
+    def where(self, *kinds: str, on: Iterable[int] | None = None) -> Array:
+        """The places of the quantities of these kinds, or of those `on` any of some parameters."""
+        params = set(range(len(self.names)) if on is None else on)
+        found = [x.kind in kinds and not params.isdisjoint(x.params) for x in self.quantities]
+        return np.flatnonzero(found)
+
+    def by_coefficient(self, values: Array) -> Array:
+        """For each coefficient, the value (..., param) of the parameter that it acts on."""
+        return values[..., self.owner]
+
+    def by_param(self, values: Array, kind: str) -> Array:
+        """For each parameter, the sum of `values` (..., coefficient) over one kind of them."""
+        at = self.where(kind)
+        return values[..., at] @ self.loading[at]
+
+    @property
+    def pivots(self) -> Array:
+        """The places in theta of the diagonal of the subject's factor."""
+        rows, columns = self.entries
+        return len(self.owner) + np.flatnonzero(rows == self.random[columns])
+
+    @property
+    def theta_labels(self) -> list[str]:
+        """A name for each entry of theta, by which `read` finds it in any order."""
+        return self.coef_labels + [
+            x for term in self.random_terms for x in term.labels(term.entries)
+        ]
+
+    def read(self, values: pd.DataFrame) -> tuple[Array, Array]:
+        """`unpack` for rows of values under their `theta_labels`."""
+        return values[self.coef_labels].to_numpy(), self.subject.read(values)
 
     def effect_directions(self, scales: Scales) -> tuple[Array, Array]:
         """`Scales.directions` for the random effects, which move together only within a block."""
@@ -116,14 +177,32 @@ class PopulationModel:
     def reordered(self, order: Array) -> Self:
         """The same model, with Omega factorised in another order of the effects."""
         other = copy.copy(self)
-        other.order = order
-        other.__dict__.pop("entries", None)
+        other.subject = RandomTerm(self.names, self.blocks, self.held_omega, order)
         return other
+
+    def unstandardised(self, raw: Array) -> Self:
+        """The same model, with the coefficients marked `raw` as the rows of `summary` have them."""
+        other, count = copy.copy(self), self.n_typical
+        other.to_user = self.to_user.copy()
+        other.to_user[:count, count:] *= ~raw[:count, None]
+        other.to_user[:, raw] /= np.diag(other.to_user)[raw]
+        other.design = self.design @ np.linalg.solve(self.to_user, other.to_user)
+        for cached in ("_gram", "_columns"):
+            vars(other).pop(cached, None)
+        return other
+
+    def per_unit(self, coef: Any, constant: Callable[[Array], Any] = np.asarray) -> Any:
+        """Typical working values at zero covariates and effects per unit, along the last axis."""
+        return coef @ constant(self.to_user.T)
+
+    def standardise(self, per_unit: Array) -> Array:
+        """The inverse of `per_unit`."""
+        return np.linalg.solve(self.to_user, per_unit.T).T
 
     @property
     def size(self) -> int:
         """The length of theta."""
-        return len(self.owner) + len(self.entries[0])
+        return len(self.owner) + sum(len(term.entries[0]) for term in self.random_terms)
 
     @cached_property
     def estimated(self) -> Array:
@@ -140,10 +219,7 @@ class PopulationModel:
     @cached_property
     def labels(self) -> list[str]:
         """The names of the quantities, in the order of `working_values`."""
-        names = self.names
-        omega = [f"omega[{names[j]}]" for j in self.random]
-        corr = [f"corr[{names[j]}, {names[k]}]" for j, k in zip(*self.pairs, strict=True)]
-        return self.coef_labels + omega + corr
+        return [each.label for each in self.quantities]
 
     @property
     def effects(self) -> pd.MultiIndex:
@@ -174,34 +250,44 @@ class PopulationModel:
         name = self.names[effects.param]
         return np.array([self.coef_labels.index(f"beta[{name}, {x}]") for x in effects.labels])
 
+    @cached_property
+    def _columns(self) -> list[tuple[int, Array, Array]]:
+        places = {int(j): np.flatnonzero(self.owner == j) for j in self.owner}
+        return [(j, at, self.design.T[at]) for j, at in places.items()]
+
     def mean(self, coef: Array) -> Array:
         """Each subject's expected working values: (..., subject, param)."""
-        return self.offset + self.design @ (coef[..., None] * self.loading)
+        mean = np.empty((*coef.shape[:-1], *self.offset.shape))
+        mean[:] = self.offset
+        terms = ((j, coef[..., at], columns) for j, at, columns in self._columns)
+        population_mean(mean.transpose(-1, *range(coef.ndim)), terms)
+        return mean
+
+    def symbolic_mean(
+        self, coef: Sequence[Any], covariates: Any, constant: Callable[[Array], Any]
+    ) -> list[Any]:
+        """`mean` by parameter, from PyTensor scalars. One that no covariate moves stays a scalar.
+
+        `covariates` (subject, effect) stands for the design, and `constant` wraps other data.
+        """
+        known, terms = [], []
+        for j, offset in enumerate(self.offset.T):
+            parts = [coef[at] for at in self.where("typical", on=[j])]
+            if offset.any() or not parts:
+                parts.append(constant(offset if np.ptp(offset) else offset[0]))
+            known.append(sum(parts[1:], parts[0]))
+            if len(own := self.where("beta", on=[j])):
+                beta = pt.stack([coef[at] for at in own])
+                terms.append((j, beta, covariates[:, own - self.n_typical].T))
+        return population_mean(known, terms)
 
     def pack(self, coef: Array, omega: Array) -> Array:
-        """The vector of coefficients and Cholesky entries."""
-        effects = self.random[self.order]
-        block = (omega * self.pattern)[..., effects[:, None], effects]
-        chol = np.zeros((*omega.shape[:-1], len(effects)))
-        chol[..., effects[:, None], self.order] = np.linalg.cholesky(
-            block * (1 + 1e-14 * np.eye(len(effects)))
-        )
-        return np.concatenate(
-            [coef, self._hold(chol)[..., self.entries[0], self.entries[1]]], axis=-1
-        )
+        """Theta, from the coefficients and the subjects' covariance."""
+        return np.concatenate([coef, self.subject.pack(omega)], axis=-1)
 
     def unpack(self, theta: Array) -> tuple[Array, Array]:
         """The coefficients, and the factor of Omega with a row for every parameter."""
-        chol = np.zeros((*theta.shape[:-1], len(self.names), len(self.random)))
-        chol[..., self.entries[0], self.entries[1]] = theta[..., len(self.owner) :]
-        return theta[..., : len(self.owner)], self._hold(chol)
-
-    def _hold(self, chol: Array) -> Array:
-        for j in np.flatnonzero(self.held_omega):
-            chol[..., j, :] *= self.held_omega[j] / np.linalg.norm(
-                chol[..., j, :], axis=-1, keepdims=True
-            )
-        return chol
+        return theta[..., : len(self.owner)], self.subject.unpack(self._parts(theta)[0][1])
 
     def restrain(self, theta: Array, gradient: Array, hessian: Array) -> tuple[Array, Array]:
         """Derivatives on the spheres where the held rows of the factor lie.
@@ -223,7 +309,7 @@ class PopulationModel:
         moment = (self.design * (mean - self.offset)[:, self.owner]).sum(axis=0)
         return np.linalg.solve(self._gram, moment)
 
-    def contract(self, slope: Array, weight: Array) -> tuple[Array, Array]:
+    def contract(self, gradient: Array, weight: Array) -> tuple[Array, Array]:
         """Sum each subject's first and second derivatives in its mean into the coefficients'."""
         design, owner = self.design, self.owner
         matrix = np.empty((len(owner), len(owner)))
@@ -231,37 +317,16 @@ class PopulationModel:
             matrix[owner == param] = design[:, owner == param].T @ (
                 weight[:, param, owner] * design
             )
-        return (slope[:, owner] * design).sum(axis=0), matrix
+        return (gradient[:, owner] * design).sum(axis=0), matrix
 
     def working_values(self, theta: Array) -> Array:
         """Typical working values, effects per unit, standard deviations and correlations."""
-        coef, chol = self.unpack(theta)
-        omega = chol @ chol.swapaxes(-1, -2)
-        sd = np.sqrt(np.diagonal(omega, axis1=-2, axis2=-1))
-        corr = omega[..., self.pairs[0], self.pairs[1]] / (
-            sd[..., self.pairs[0]] * sd[..., self.pairs[1]] + 1e-300
-        )
-        return np.concatenate([coef @ self.to_user.T, sd[..., self.random], corr], axis=-1)
+        parts = [term.values(entries) for term, entries in self._parts(theta)]
+        return np.concatenate([self.per_unit(theta[..., : len(self.owner)]), *parts], axis=-1)
 
     def jacobian(self, theta: Array) -> Array:
         """The derivatives of `working_values` (rows) in theta."""
-        (rows, columns), (one, other), count = self.entries, self.pairs, len(self.owner)
-        chol = self.unpack(theta)[1]
-        sd = np.linalg.norm(chol, axis=1, keepdims=True) + 1e-300
-        unit, own = chol / sd, np.arange(len(chol))[:, None] == rows
-        corr = (unit[one] * unit[other]).sum(axis=1, keepdims=True)
-        found = np.zeros((len(theta), len(theta)))
-        found[:count, :count] = self.to_user
-        found[count:, count:] = np.vstack(
-            [
-                (unit[:, columns] * own * (self.held_omega == 0)[:, None])[self.random],
-                sum(
-                    ((unit[k] - corr * unit[j]) / sd[j])[:, columns] * own[j]
-                    for j, k in ((one, other), (other, one))
-                ),
-            ]
-        )
-        return found
+        return block_diag(self.to_user, *(term.jacobian(x) for term, x in self._parts(theta)))
 
     def natural_values(self, working: Array) -> Array:
         """The same with the typical values on their natural scales."""

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.special import ndtri
 
 from pmnlme.bayes.posterior import same_draws
 from pmnlme.data.doses import TIME
@@ -15,7 +14,7 @@ from pmnlme.data.rows import Rows
 from pmnlme.likelihood.labelled import observations, plain
 from pmnlme.model.estimates import Estimates
 from pmnlme.model.model import Detached, Model
-from pmnlme.report.results import ResultView, estimate, is_posterior, new_effects, origin
+from pmnlme.report.results import Inference, estimate, is_posterior, new_effects, origin
 from pmnlme.runtime.arrays import Array, ranges
 from pmnlme.runtime.running import running
 
@@ -45,30 +44,25 @@ def _stored_or(result: Any, group: str, compute: Any) -> xr.Dataset:
 def checks(result: Any) -> xr.Dataset:
     """Predictions, residuals, random effects and simulated data sets. The seed is fixed."""
 
-    def compute(found: ResultView) -> xr.Dataset:
+    def compute(found: Inference) -> xr.Dataset:
         model, rows, rng = found.model, found.model.rows, np.random.default_rng(0)
         mean, count = found.point.mean(), int(np.clip(3_000_000 // model.data.n_obs, 200, 1000))
         typical, own = model.curve(rows)(np.vstack([mean, mean + found.eta]).T).T
-        values = {
-            name: model.params[name].natural(mean[0, 0, j])
-            for j, name in enumerate(model.params)
-            if name in model.observation.params
-        }
+        observation, values = model.observation, model.observation.values(mean[0, 0])
         estimates = found.draws(count, rng)[0] if is_posterior(result) else found.point
         size = len(rows.time)
         kept = np.empty((np.clip(_KEPT // size, _FEWEST, count), size), np.float32)
         iwres, errors = np.empty((2, size))
-        low, high = (rows.censor(np.full(size, end))[0] for end in (-np.inf, np.inf))
+        limits = rows.censor(np.full((2, size), [[-np.inf], [np.inf]]))[0]
         for at, part, simulated in _simulations(model, estimates, count, rng):
             kept[:, at] = simulated[: len(kept)]
-            flags = (simulated < low[at]).astype(np.int8) - (simulated > high[at])
-            errors[at] = npde(part, simulated, flags, model.observation.discrete, rng)
-            iwres[at] = model.observation.weighted(part.response, own[at], values)
+            errors[at] = observation.npde(part, simulated, limits[:, at], rng)
+            iwres[at] = observation.iwres(part, own[at], values)
         by_obs = {
             "since_dose": rows.time - rows.latest_dose[:, TIME],
             "population": typical,
             "individual": own,
-            "iwres": np.where(rows.censored == 0, iwres, np.nan),
+            "iwres": iwres,
             "npde": errors,
         }
         terms = [term for design in model.designs.values() for term in design.terms]
@@ -127,7 +121,7 @@ def finely_drawn(rows: Rows) -> Array:
 def curves(result: Any, subjects: Array | None = None) -> xr.Dataset:
     """The population and individual curves of each period, on a grid that takes in its rows."""
 
-    def compute(found: ResultView) -> xr.Dataset:
+    def compute(found: Inference) -> xr.Dataset:
         rows, fine = found.model.rows, subjects
         if fine is None:
             fine = finely_drawn(rows)
@@ -167,36 +161,6 @@ def curves(result: Any, subjects: Array | None = None) -> xr.Dataset:
         return xr.Dataset({name: ("point", values) for name, values in columns.items()})
 
     return _stored_or(result, "curves", compute)
-
-
-def npde(
-    rows: Rows, simulated: Array, flags: Array, discrete: bool, rng: np.random.Generator
-) -> Array:
-    """Normalised prediction distribution errors (Brendel et al. 2006).
-
-    The data are treated exactly like one more simulation, so under the model each value is
-    standard normal however few the simulations. A censored value, real or simulated, is replaced
-    by a simulated one from beyond the same limit (Nguyen et al. 2012); `flags` marks those among
-    the simulated.
-    """
-    series, flags = np.vstack([rows.response, simulated]), np.vstack([rows.censored, flags])
-    for side in (1, -1):
-        for row in np.flatnonzero((flags == side).any(axis=0) & (flags[1:] == side).any(axis=0)):
-            beyond = flags[:, row] == side
-            series[beyond, row] = rng.choice(simulated[beyond[1:], row], beyond.sum())
-    if discrete:
-        series += rng.uniform(-0.5, 0.5, series.shape)
-    series -= series.mean(axis=0)
-    series /= series.std(axis=0) + 1e-300
-    below = np.empty(len(rows.time))
-    for size in np.unique(rows.counts[rows.counts > 0]):
-        at = rows.starts[rows.counts == size, None] + np.arange(size)
-        block = series.T[at]
-        if 2 * size < len(series):
-            root = np.linalg.cholesky(block @ block.mT / len(series) + 1e-8 * np.eye(size))
-            block = np.linalg.inv(root) @ block
-        below[at] = (block[..., 1:] < block[..., :1]).sum(axis=-1)
-    return ndtri((below + rng.uniform(0.05, 0.95, len(below))) / len(series))
 
 
 def npde_p_value(values: Array) -> float:

@@ -1,4 +1,4 @@
-"""One view of fits, selections and posteriors, for prediction and plots."""
+"""What prediction and plots need, whether from a fit, a selection or a posterior."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -33,7 +33,7 @@ def origin(result: Any) -> Model | Detached:
 
 
 @dataclass(frozen=True)
-class ResultView:
+class Inference:
     """The population's parameters and the subjects' random effects (subject, param).
 
     `draws(count, rng)` gives that many sets of both, which carry their uncertainty.
@@ -49,7 +49,7 @@ class ResultView:
         return self.point.model
 
 
-def estimate(result: Any) -> ResultView:
+def estimate(result: Any) -> Inference:
     """From a fit: the maximum and conditional modes. From a posterior: its means."""
     model = attached(origin(result))
     if is_posterior(result):
@@ -57,22 +57,19 @@ def estimate(result: Any) -> ResultView:
     return _from_fit(result.best if isinstance(result, Selection) else result)
 
 
-def _from_fit(fit: Fit) -> ResultView:
+def _from_fit(fit: Fit) -> Inference:
     own = fit.conditional
 
     def draws(count: int, rng: np.random.Generator) -> tuple[Estimates, Array]:
-        theta = rng.multivariate_normal(fit.theta, fit.covariance, count, check_valid="ignore")
-        estimates = Estimates.from_theta(fit.model, fit.order, theta)
+        estimates = fit.point.draws(fit.model, count, rng)
         noise = rng.standard_normal((len(own.factor), own.factor.shape[2], count))
         moved = own.factor @ noise - own.pull @ (estimates.mean() - own.expected).transpose(1, 2, 0)
         return estimates, own.centre - own.expected + moved.transpose(2, 0, 1)
 
-    return ResultView(
-        Estimates.from_theta(fit.model, fit.order, fit.theta[None]), own.mode - own.expected, draws
-    )
+    return Inference(fit.point.estimates(fit.model), own.mode - own.expected, draws)
 
 
-def _from_posterior(idata: Any, model: Model) -> ResultView:
+def _from_posterior(idata: Any, model: Model) -> Inference:
     estimates, random = population_of(idata, model), model.population().random
 
     def draws(count: int, rng: np.random.Generator) -> tuple[Estimates, Array]:
@@ -87,7 +84,7 @@ def _from_posterior(idata: Any, model: Model) -> ResultView:
     beta = csr_array(estimates.beta.mean(axis=0)[None])
     point = replace(estimates, typical=estimates.typical.mean(axis=0)[None], beta=beta, chol=chol)
     eta = sum((phi - mean).sum(axis=0) for _, mean, phi in subject_draws(idata, estimates))
-    return ResultView(point, np.asarray(eta) / len(estimates), draws)
+    return Inference(point, np.asarray(eta) / len(estimates), draws)
 
 
 def new_effects(estimates: Estimates, subjects: int, count: int, rng: np.random.Generator) -> Array:

@@ -78,7 +78,7 @@ def inclusion_probabilities(result: Any) -> pd.Series:
     if isinstance(result, Selection) and result.inclusion is not None:
         return result.inclusion.copy()
     if is_posterior(result) and "inclusion" in result.children:
-        from pmnlme.selection.labelled import probabilities
+        from pmnlme.likelihood.labelled import probabilities
 
         return probabilities(result["inclusion"], Counts(result).probabilities(), POSTERIOR_KIND)
     if is_posterior(result):  # from pm.sample on a generated model

@@ -60,7 +60,7 @@ def _has_room(
 ) -> bool:
     """Whether a parameter may take another candidate: near one for each subject, any would fit."""
     taken = models.candidates.pools[param].design.widths[chosen].sum()
-    spare = len(population.design) - (population.owner == param).sum() + taken
+    spare = len(population.design) - len(population.where("typical", "beta", on=[param])) + taken
     return bool(taken < max(spare / 2, min(spare - (param in population.random), 3)))
 
 

@@ -1,19 +1,28 @@
 """The result of a search."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 
 from pmnlme.likelihood.result import Fit
 from pmnlme.model.candidates import describe_support
+from pmnlme.model.model import Detached, Model
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.display import Display, Shown
 
 if TYPE_CHECKING:
     from xarray import DataTree
+
+_PATH = {
+    "chosen": ("column",),
+    "beta": ("spike", "column"),
+    "threshold": ("spike",),
+    "models": ("spike",),
+}
 
 
 @dataclass(frozen=True)
@@ -67,9 +76,80 @@ class Selection(Shown):
     @cached_property
     def idata(self) -> "DataTree":
         """Everything above, labelled, with the chosen fit under ``best``."""
-        from pmnlme.selection.labelled import selection_to_tree
+        import xarray as xr
 
-        return selection_to_tree(self)
+        from pmnlme.likelihood.labelled import frame_to_dataset, plain
+
+        attrs = {
+            "criterion": self.criterion,
+            "criterion_name": self.criterion_name,
+            "selected": json.dumps(dict(self.selected)),
+        }
+        reasons = pd.Series(self.set_aside, dtype="str", name="reason")
+        groups: dict[str, Any] = {
+            "/": xr.Dataset(attrs=attrs),
+            "best": self.best.idata,
+            "table": frame_to_dataset(self.table),
+            "set_aside": frame_to_dataset(
+                reasons.set_axis(reasons.index.astype("str")).rename_axis("covariate").to_frame()
+            ),
+        }
+        for name, terms in self.candidates.items():
+            groups[f"candidates/{name}"] = xr.Dataset(coords={"covariate": plain(terms)})
+        if (inclusion := self.inclusion) is not None:
+            labels = {
+                key: ("candidate", plain(inclusion.index.get_level_values(key).astype("str")))
+                for key in ("param", "covariate")
+            }
+            groups["inclusion"] = xr.Dataset(
+                {"probability": ("candidate", inclusion.to_numpy())},
+                labels,
+                {"kind": inclusion.name},
+            )
+        for name, record in (self.path or {}).items():
+            groups[f"path/{name}"] = xr.Dataset(
+                {key: (dims, getattr(record, key)) for key, dims in _PATH.items()},
+                {"spike": record.spikes, "column": plain(record.columns)},
+                {"slab": record.slab},
+            )
+        if self.groups is not None:
+            groups["groups"] = frame_to_dataset(self.groups)
+        return xr.DataTree.from_dict(groups)
+
+    @classmethod
+    def from_tree(cls, tree: Any, origin: Model | Detached) -> Self:
+        """The inverse of `idata`."""
+        from pmnlme.likelihood.labelled import dataset_to_frame, probabilities
+
+        def children(name: str) -> Any:
+            return tree[name].children.items() if name in tree.children else ()
+
+        inclusion = tree.children.get("inclusion")
+        return cls(
+            best=Fit.from_tree(tree["best"], origin),
+            selected=json.loads(tree.attrs["selected"]),
+            criterion=float(tree.attrs["criterion"]),
+            criterion_name=tree.attrs["criterion_name"],
+            table=dataset_to_frame(tree["table"]),
+            set_aside=dataset_to_frame(tree["set_aside"])["reason"].to_dict(),
+            candidates={
+                name: pd.Index(node["covariate"].to_numpy())
+                for name, node in children("candidates")
+            },
+            inclusion=None
+            if inclusion is None
+            else probabilities(inclusion, inclusion["probability"], inclusion.attrs["kind"]),
+            path={
+                name: PathRecord(
+                    node["spike"].to_numpy(),
+                    float(node.attrs["slab"]),
+                    pd.Index(node["column"].to_numpy()),
+                    **{key: node[key].to_numpy() for key in _PATH},
+                )
+                for name, node in children("path")
+            },
+            groups=dataset_to_frame(tree["groups"]) if "groups" in tree.children else None,
+        )
 
     def display(self) -> Display:
         """What was chosen, the closest rivals, and the chosen model's estimates."""

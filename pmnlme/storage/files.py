@@ -12,17 +12,15 @@ import xarray as xr
 
 from pmnlme.bayes.posterior import MODEL, draws_of, remember, same_draws
 from pmnlme.curves.template import Template
-from pmnlme.likelihood.labelled import fit_fields
-from pmnlme.likelihood.result import Convergence, Fit
+from pmnlme.likelihood.result import Fit
 from pmnlme.model.model import Detached, Model
 from pmnlme.observations.residual import ObservationModel
 from pmnlme.report.checks import SOURCE, checks, curves, finely_drawn
 from pmnlme.report.results import estimate, is_posterior, origin
 from pmnlme.runtime.checkpoint import atomically
 from pmnlme.runtime.running import running
-from pmnlme.selection.labelled import selection_fields
-from pmnlme.selection.result import PathRecord, Selection
-from pmnlme.storage.format_1 import upgrade_posterior
+from pmnlme.selection.result import Selection
+from pmnlme.storage.format_1 import upgrade_fit, upgrade_posterior
 from pmnlme.storage.stored_model import model_groups, read_data, read_spec, rebuild
 
 FORMAT = 2
@@ -129,6 +127,8 @@ def load(
                 upgrade_posterior(tree, data.rows)
             own = {key: tree[name].to_dataset() for name, key in _SOURCES.items() if name in tree}
             stored = own | stored
+        elif "internal" in (fit := tree if kind == "fit" else tree["best"]).children:
+            upgrade_fit(fit, spec)
         random = tuple(name for name, each in spec["params"].items() if each["random"])
         result = _result(tree, kind, Detached(data, spec["template"], random, stored))
     except (KeyError, TypeError) as error:
@@ -171,10 +171,4 @@ def _result(tree: Any, kind: str, source: Model | Detached) -> Any:
     if kind == "posterior":
         remember(tree, source)
         return tree
-    fields = fit_fields(tree if kind == "fit" else tree["best"])
-    fit = Fit(source, convergence=Convergence(**fields.pop("convergence")), **fields)
-    if kind == "fit":
-        return fit
-    fields = selection_fields(tree)
-    path = {name: PathRecord(**each) for name, each in fields.pop("path").items()}
-    return Selection(best=fit, path=path, **fields)
+    return (Fit if kind == "fit" else Selection).from_tree(tree, source)

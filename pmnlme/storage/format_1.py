@@ -1,4 +1,7 @@
-"""Bring a posterior from a file of format 1 to the present layout."""
+"""Bring a result from a file of format 1 to the present layout."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -6,6 +9,19 @@ import xarray as xr
 from pmnlme.bayes.counts import with_leads
 from pmnlme.bayes.posterior import subjects_first
 from pmnlme.data.rows import Rows
+from pmnlme.population.random_term import RandomTerm
+
+
+def upgrade_fit(tree: Any, spec: Mapping[str, Any]) -> None:
+    """Label theta, which was stored bare with the order in which Omega was factorised."""
+    internal, names = tree["internal"].to_dataset(), [*spec["params"], *spec["residual_params"]]
+    blocks = tuple(tuple(map(names.index, block)) for block in spec["blocks"])
+    term = RandomTerm(names, blocks, np.zeros(len(names)), internal["order"].to_numpy())
+    chol = term.labels(term.entries)
+    coef = tree["charges"]["quantity"].to_numpy()[: internal.sizes["entry"] - len(chol)]
+    point = internal[["theta", "covariance"]].rename(theta="value")
+    tree["point"] = point.assign_coords(entry=np.array([*coef, *chol], dtype=object))
+    tree["conditional"] = internal
 
 
 def upgrade_posterior(tree: xr.DataTree, rows: Rows) -> None:
