@@ -10,7 +10,7 @@ from scipy import special, stats
 import pmnlme as nl
 from benchmarks import reference
 from benchmarks.designs import as_data, line, long_table
-from pmnlme.bayes.collapsed import Collapsed, Regressors
+from pmnlme.bayes.collapsed import Collapsed, SpikeSlabRegression
 from pmnlme.model.candidates import Candidates
 from tests.helpers import QUIET, linear, linear_loglik, linear_model, theophylline, theophylline_fit
 from tests.observations import OBSERVATIONS, observed_model
@@ -119,7 +119,7 @@ def test_single_pair_and_factor_moves_keep_the_enumerated_posterior():
         + rng.normal(0, 0.5, 30),
         rng.uniform(2, 6, 30),
     )
-    given = Regressors(pool, 1.0, inclusion, np.ones((1, 30)), np.zeros(1), np.ones(1))
+    given = SpikeSlabRegression(pool, 1.0, inclusion, np.ones((1, 30)), np.zeros(1), np.ones(1))
     collapsed, supports = (
         Collapsed(given, weight * y, weight, np.array([[0, 1], [1, 2], [2, 3], [3, 4]])),
         np.array(list(product([0, 1], repeat=6))),

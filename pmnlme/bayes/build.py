@@ -8,21 +8,21 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
-from pytensor.graph.replace import clone_replace
 
-from pmnlme.bayes.collapsed import Regressors
+from pmnlme.bayes.collapsed import SpikeSlabRegression
 from pmnlme.bayes.correlation import correlation_factor
 from pmnlme.bayes.default_priors import Defaults
 from pmnlme.bayes.names import variable_name
 from pmnlme.bayes.observed import observe
 from pmnlme.bayes.pilot_fit import PilotFit
 from pmnlme.bayes.redraws import guard_redraws
-from pmnlme.bayes.step import Coefficient, Plan
+from pmnlme.bayes.step import Coefficient, SearchedParam
 from pmnlme.bayes.subjects import Conditioned, subject_values
 from pmnlme.model.candidates import Candidates
 from pmnlme.population.inclusion import for_param, variances
 from pmnlme.population.population_model import population_mean
 from pmnlme.runtime.messages import listing
+from pmnlme.runtime.pytensor_internals import independent_copy
 from pmnlme.runtime.running import Progress
 
 _DIMENSIONS = {"subject", "obs", "param", "effect", "pair", "every_param", "chain", "draw"}
@@ -45,8 +45,8 @@ class Builder:
         self._priors = model.checked_priors.given
         if clash := set(model.params) & _DIMENSIONS:
             raise ValueError(f"PyMC needs {listing(clash)} as a dimension. Rename that parameter.")
-        self.anchor = PilotFit.fit(self.candidates, progress)
-        self.base = self.anchor.maximum
+        self.pilot = PilotFit.fit(self.candidates, progress)
+        self.base = self.pilot.maximum
         at = [
             self.base.population.coef_labels.index(label) for label in self.population.coef_labels
         ]
@@ -63,14 +63,14 @@ class Builder:
             self.base.marginal.scales.width,
         )
         units = np.outer(*[self.population.by_coefficient(self.defaults.unit)] * 2)
-        eigenvalues, axes = np.linalg.eigh(np.eye(len(at)) + information * units)
-        self.covariance = axes / np.abs(eigenvalues) @ axes.T * units
+        eigenvalues, eigenvectors = np.linalg.eigh(np.eye(len(at)) + information * units)
+        self.covariance = eigenvectors / np.abs(eigenvalues) @ eigenvectors.T * units
         # The coordinates that are sampled are standardised, unless a prior speaks of the raw ones.
         self._stated = np.array(
             [x in self._priors for x in self.population.coef_labels], dtype=bool
         )
         self.sampled = self.population.unstandardised(self._stated)
-        self.plans: dict[int, Plan] = {}
+        self.searches: dict[int, SearchedParam] = {}
         population, names = self.population, self.population.names
         self._conditioned = Conditioned.from_fit(
             self.base.point.approximation,
@@ -106,12 +106,7 @@ class Builder:
 
     def _given(self, name: str, label: str) -> Any:
         """Register a copy of the user's prior."""
-        return self.pymc.register_rv(
-            clone_replace(
-                self._priors[label].distribution, _fresh_rngs(self._priors[label].distribution)
-            ),
-            name,
-        )
+        return self.pymc.register_rv(independent_copy(self._priors[label].distribution), name)
 
     def _means(self) -> list[Any]:
         """Each parameter's expected working value: one number, or one for each subject."""
@@ -170,7 +165,7 @@ class Builder:
         names = {key: self.name(f"{key}_{param}") for key in ("included", "slab", "candidates")}
         names |= {key: self.name(key) for key in ("expected", "chol", "phi")}
         given = for_param(self.model.checked_priors.slab, param)
-        slab = float(self.anchor.slab[j] if given is None else variances("slab", given)[0])
+        slab = float(self.pilot.slab[j] if given is None else variances("slab", given)[0])
         if not centred:
             pool = pool.uncentred()
         terms, columns = f"candidate_{param}", f"column_{param}"
@@ -212,18 +207,20 @@ class Builder:
             self.defaults.centre[j] * typical,
             np.where(typical, self.defaults.spread[j], self.defaults.unit[j]),
         )
-        regressors = Regressors(pool, slab, inclusion, self.sampled.design[:, moving].T, *prior)
+        regression = SpikeSlabRegression(
+            pool, slab, inclusion, self.sampled.design[:, moving].T, *prior
+        )
         places = [self.coefficients[at] for at in moving]
-        self.plans[j] = Plan(
+        self.searches[j] = SearchedParam(
             j,
             names,
-            regressors,
+            regression,
             places,
             self.base.point.approximation,
             population.random,
             self._conditioned,
         )
-        included.owner.op.plan = effects.owner.op.plan = self.plans[j]
+        included.owner.op.search = effects.owner.op.search = self.searches[j]
         at = pt.nonzero(is_in)[0]
         return effects[at], matrix[at], -effects[at] @ self._number(pool.centre / pool.spread)[at]
 
@@ -231,7 +228,7 @@ class Builder:
         """The working values of the parameters that have a random effect."""
         population, random = self.population, self.population.random
         columns = [mean + np.zeros(len(population.design)) for mean in means]
-        if self.plans:
+        if self.searches:
             self.pymc.add_coord("every_param", population.names)
             expected = pm.Deterministic(
                 self.name("expected"), pt.stack(columns, axis=1), dims=("subject", "every_param")
@@ -240,10 +237,10 @@ class Builder:
         if not len(random):
             return {}
         chol = self._omega()[:, None] * correlation_factor(self.model, population)
-        if self.plans:
+        if self.searches:
             chol = pm.Deterministic(self.name("chol"), chol)
         sites = {
-            key: self._number(getattr(self._conditioned, key)) for key in ("anchor", "precision")
+            key: self._number(getattr(self._conditioned, key)) for key in ("estimate", "precision")
         }
         phi = subject_values(
             self.name("phi"),
@@ -269,15 +266,3 @@ class Builder:
 
         each = list(map(one, random, names))
         return pm.Deterministic(self.name("omega"), pt.stack(each), dims="param")
-
-
-def _fresh_rngs(distribution: Any) -> dict[Any, Any]:
-    """A generator of its own for each use of a distribution, so that its draws are independent."""
-    from pytensor.graph.traversal import graph_inputs
-    from pytensor.tensor.random.type import RandomGeneratorType
-
-    return {
-        each: pt.random.shared_rng(seed=None)
-        for each in graph_inputs([distribution])
-        if isinstance(each.type, RandomGeneratorType)
-    }

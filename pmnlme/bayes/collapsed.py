@@ -7,6 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from pmnlme.population.candidate_matrix import CandidateMatrix
+from pmnlme.population.gains import Gains, log_bayes_factors
 from pmnlme.population.inclusion import Inclusion
 from pmnlme.runtime.arrays import Array, chunks
 
@@ -16,19 +17,8 @@ _LEAST_ODDS, _LEAST_SYNERGY = np.log(5e-3), np.log(30)
 _MOST_FOUND, _MOST_HELD = 40, 10
 
 
-def log_bayes_factors(gram: Array, score: Array, slab: float) -> Array:
-    """Slab against nothing, from each term's information (..., w, w) and score (..., w)."""
-    if score.shape[-1] == 1:
-        eigenvalues, rotated = gram[..., 0], score
-    else:
-        eigenvalues, axes = np.linalg.eigh(gram)
-        rotated = (score[..., None, :] @ axes)[..., 0, :]
-    precision = eigenvalues.clip(min=0) + 1 / slab
-    return (rotated**2 / precision - np.log(precision * slab)).sum(axis=-1) / 2
-
-
 @dataclass(frozen=True, eq=False)
-class Regressors:
+class SpikeSlabRegression:
     """One parameter's candidates, and the always-in columns whose effects move with them."""
 
     pool: CandidateMatrix
@@ -50,25 +40,21 @@ class Collapsed:
     Every move weighs all the candidates at once, at the cost of one product with their matrix.
     """
 
-    def __init__(self, regressors: Regressors, h: Array, weight: Array, pairs: Array) -> None:
+    def __init__(
+        self, regression: SpikeSlabRegression, h: Array, weight: Array, pairs: Array
+    ) -> None:
         """`pairs` (pair, 2) lists single-column terms that may enter and leave together."""
         self._pairs = pairs
-        self._given, self._h, self._weight = regressors, h, weight
-        pool = regressors.pool
-        products = pool.times(np.vstack([h, regressors.always * weight]).T)
-        self._score, self._with_always = products[:, 0], products[:, 1:]
-        self._with_term: dict[int, Array] = {}
-        self._known: dict[tuple[int, ...], tuple[Array, Array]] = {}
-        scaled = (weight / weight.max()).astype(pool.matrix.dtype)
-        self._own = regressors.squares @ scaled * weight.max()
+        self._given, self._h, self._weight = regression, h, weight
+        pool = regression.pool
+        products = pool.times(np.vstack([h, regression.always * weight]).T)
+        self._alone = Gains.alone(pool, products[:, 0], weight, regression.squares)
+        self._with_always, self._with_term = products[:, 1:], dict[int, Array]()
+        self._known: dict[tuple[int, ...], tuple[Gains, Array]] = {}
         self._paired = pool.matrix[pool.design.bounds[pairs]].prod(axis=1) @ weight
-        self._groups = [
-            (terms, at, self._own[at, None] if at.shape[1] == 1 else pool.gram(at, weight))
-            for terms, at in pool.by_width
-        ]
 
     def _posterior(self, support: list[int]) -> tuple[Array, Array]:
-        """The mean of the always-in and chosen coefficients, and a root of their covariance."""
+        """The always-in and chosen coefficients are ``root (shift + z)``: `shift` and `root`."""
         given = self._given
         columns = np.vstack([given.always, given.pool.matrix[given.pool.design.columns(support)]])
         precision, pulled = np.full(len(columns), 1 / given.slab), columns @ self._h
@@ -77,36 +63,35 @@ class Collapsed:
         root = np.linalg.inv(
             np.linalg.cholesky(columns * self._weight @ columns.T + np.diag(precision))
         ).T
-        return root @ (pulled @ root), root
+        return pulled @ root, root
 
-    def _unexplained(self, support: list[int]) -> tuple[Array, Array]:
-        """Each column's score given `support`, and a root of the information that this takes."""
+    def _gains(self, support: list[int]) -> tuple[Gains, Array]:
+        """The gains given `support`, and the information that each column shares with it."""
         if (key := tuple(support)) not in self._known:
             pool = self._given.pool
             for term in set(support) - set(self._with_term):
                 columns = pool.matrix[pool.design.columns([term])]
                 self._with_term[term] = pool.times((columns * self._weight).T)
             cross = np.hstack([self._with_always, *(self._with_term[term] for term in support)])
-            mean, root = self._posterior(support)
-            self._known[key] = self._score - cross @ mean, cross @ root
+            shift, root = self._posterior(support)
+            shared = cross @ root
+            self._known[key] = self._alone.adjust(shared, shift), shared
         return self._known[key]
 
     def log_odds(self, support: list[int]) -> Array:
         """The log posterior odds of adding each term to `support`."""
-        given, (score, explained) = self._given, self._unexplained(support)
+        given = self._given
         odds = given.inclusion.entry_log_odds(given.inclusion.shared[support].sum())
-        for terms, at, own in self._groups:
-            left = own - np.einsum("twk,tvk->twv", explained[at], explained[at])
-            odds[terms] += log_bayes_factors(left, score[at], given.slab)
+        odds += self._gains(support)[0].log_bayes_factors(given.slab)
         odds[support] = -np.inf
         return odds
 
     def _both(self, support: list[int], first: Array, second: Array, between: Array) -> Array:
         """The log odds of adding two terms, given the information that they share."""
-        given, (score, explained) = self._given, self._unexplained(support)
+        given, gains = self._given, self._gains(support)[0]
         one, other = given.pool.design.bounds[first], given.pool.design.bounds[second]
-        left = [self._own[at] - (explained[at] ** 2).sum(axis=-1) for at in (one, other)]
-        slope = between / (left[0].clip(min=0) + 1 / given.slab)
+        score, left = gains.score, (gains.total[first], gains.total[second])
+        overlap = between / (left[0].clip(min=0) + 1 / given.slab)
         shared = given.inclusion.shared
         before, after = (
             given.inclusion.entry_log_odds(shared[support].sum() + more) for more in (0, 1)
@@ -114,7 +99,7 @@ class Collapsed:
         odds = before[first] + np.where(shared[first], after[second], before[second])
         for information, own in (
             (left[0], score[one]),
-            (left[1] - slope * between, score[other] - slope * score[one]),
+            (left[1] - overlap * between, score[other] - overlap * score[one]),
         ):
             odds = odds + log_bayes_factors(
                 information[..., None, None], own[..., None], given.slab
@@ -123,7 +108,7 @@ class Collapsed:
 
     def pair_log_odds(self, support: list[int]) -> Array:
         """The log posterior odds of adding both terms of each pair."""
-        explained = self._unexplained(support)[1][self._given.pool.design.bounds[self._pairs]]
+        explained = self._gains(support)[1][self._given.pool.design.bounds[self._pairs]]
         odds = self._both(
             support,
             self._pairs[:, 0],
@@ -150,7 +135,7 @@ class Collapsed:
         """Pairs that are likely to join `support` together, and far less so one at a time."""
         pool, explained, alone = (
             self._given.pool,
-            self._unexplained(support)[1],
+            self._gains(support)[1],
             self.log_odds(support),
         )
         terms = np.flatnonzero((pool.design.widths == 1) & np.isfinite(alone))
@@ -224,8 +209,8 @@ class Collapsed:
     def draw(self, support: list[int], rng: np.random.Generator) -> tuple[Array, Array]:
         """The always-in coefficients, and every column's slab value: the prior's if it is out."""
         given = self._given
-        mean, root = self._posterior(support)
-        drawn = mean + root @ rng.standard_normal(len(mean))
+        shift, root = self._posterior(support)
+        drawn = root @ (shift + rng.standard_normal(len(shift)))
         slab = np.sqrt(given.slab) * rng.standard_normal(len(given.pool.matrix))
         slab[given.pool.design.columns(support)] = drawn[len(given.always) :]
         return drawn[: len(given.always)], slab

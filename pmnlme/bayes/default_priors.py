@@ -69,9 +69,9 @@ def _variances(information: Array) -> Array:
     """The diagonal of the inverse, in any units; infinite where there is no information."""
     own = np.sqrt(np.abs(np.diag(information)))
     felt = np.flatnonzero(own > 0)
-    eigenvalues, axes = np.linalg.eigh(
+    eigenvalues, eigenvectors = np.linalg.eigh(
         information[np.ix_(felt, felt)] / np.outer(own[felt], own[felt])
     )
     variances = np.full(len(own), np.inf)
-    variances[felt] = axes**2 @ (1 / np.abs(eigenvalues).clip(min=_FLAT)) / own[felt] ** 2
+    variances[felt] = eigenvectors**2 @ (1 / np.abs(eigenvalues).clip(min=_FLAT)) / own[felt] ** 2
     return variances

@@ -28,15 +28,15 @@ def finish(
 ) -> None:
     """Add the candidates' tables, the log-likelihood and replicated data."""
     model, name = builder.model, builder.name("y")
-    if builder.plans:
+    if builder.searches:
         _gather_effects(idata, builder)
     for group in filter(idata.children.__contains__, _DRAWN):
         idata[group] = subjects_first(idata[group].to_dataset())
     idata.attrs["quantities"] = "\n".join(_quantities(idata, builder))
     estimates = population_of(idata, model)
-    if builder.plans:
-        plans = {builder.population.names[j]: plan for j, plan in builder.plans.items()}
-        add_inclusion(idata, estimates, plans)
+    if builder.searches:
+        searches = {builder.population.names[j]: search for j, search in builder.searches.items()}
+        add_inclusion(idata, estimates, searches)
     if builder.candidates.set_aside:
         reasons = builder.candidates.set_aside
         idata["set_aside"] = xr.Dataset(
@@ -88,8 +88,8 @@ def _gather_effects(idata: xr.DataTree, builder: Builder) -> None:
     posterior = idata["posterior"].to_dataset()
     which, value, visited = [], [], list[tuple[str, str, str]]()
     sources: list[tuple[list[str], int]] = []  # each visited column's variables, and its number
-    for j, plan in builder.plans.items():
-        design, param = plan.regressors.pool.design, builder.population.names[j]
+    for j, search in builder.searches.items():
+        design, param = search.regression.pool.design, builder.population.names[j]
         keys = sparse_names(builder, j)
         at = posterior[keys[0]].to_numpy()
         used = max(1, (at >= 0).sum(axis=2).max())
@@ -133,10 +133,10 @@ def _gather_effects(idata: xr.DataTree, builder: Builder) -> None:
             beta = xr.concat([draws[name], beta], "effect") if name in draws else beta
             draws = draws.drop_dims("effect", errors="ignore").assign({name: beta})
         idata[group] = draws.drop_dims(
-            [draws[key].dims[2] for j in builder.plans for key in sparse_names(builder, j)]
+            [draws[key].dims[2] for j in builder.searches for key in sparse_names(builder, j)]
         )
     # The candidates' matrices go, unless their effects were asked for in full.
-    matrices = {f"column_{builder.population.names[j]}" for j in builder.plans}
+    matrices = {f"column_{builder.population.names[j]}" for j in builder.searches}
     constant = idata["constant_data"].to_dataset()
     idata["constant_data"] = constant.drop_dims(matrices - set(posterior.dims))
 

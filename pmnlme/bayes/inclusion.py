@@ -9,12 +9,12 @@ import xarray as xr
 from scipy.sparse import csr_array
 from scipy.special import expit
 
-from pmnlme.bayes.collapsed import log_bayes_factors
 from pmnlme.bayes.counts import GROUP_COLUMNS, OFTEN, Counts, with_leads
 from pmnlme.bayes.posterior import subject_draws, visited_effects
-from pmnlme.bayes.step import Plan
+from pmnlme.bayes.step import SearchedParam
 from pmnlme.likelihood.labelled import frame_to_dataset
 from pmnlme.model.estimates import Estimates
+from pmnlme.population.gains import log_bayes_factors
 from pmnlme.runtime.arrays import Array
 
 _GROUPED = 0.8  # the correlation with a group's lead that makes a candidate a member
@@ -24,8 +24,8 @@ _LEAST_LEAD = 0.01
 class Visits:
     """The sparse draws of one parameter's candidates, by column of its pool."""
 
-    def __init__(self, idata: xr.DataTree, name: str, plan: Plan) -> None:
-        self.name, self.plan, self.pool = name, plan, plan.regressors.pool
+    def __init__(self, idata: xr.DataTree, name: str, search: SearchedParam) -> None:
+        self.name, self.search, self.pool = name, search, search.regression.pool
         visited, design = idata["effects"].to_dataset(), self.pool.design
         own = np.flatnonzero(visited["param"].to_numpy() == name)
         at = design.labels.get_indexer(visited["label"].to_numpy()[own])
@@ -45,14 +45,14 @@ class Visits:
 
     def conditional(self, sets: Array, estimates: Estimates, mean: Array, phi: Array) -> Array:
         """Each term's probability given the rest of each draw, with its effect integrated out."""
-        plan, given, pool = self.plan, self.plan.regressors, self.pool
+        search, given, pool = self.search, self.search.regression, self.pool
         included = self.included[sets].toarray()
-        if plan.param not in plan.random:
+        if search.param not in search.random:
             return included
-        at = np.searchsorted(plan.random, plan.param)
-        inverse = np.linalg.inv(estimates.chol[:, plan.random])
+        at = np.searchsorted(search.random, search.param)
+        inverse = np.linalg.inv(estimates.chol[:, search.random])
         precision = (inverse.mT @ inverse)[:, at]
-        score = pool.times(((phi - mean)[..., plan.random] @ precision[..., None])[..., 0].T).T
+        score = pool.times(((phi - mean)[..., search.random] @ precision[..., None])[..., 0].T).T
         shared = included & given.inclusion.shared
         odds = given.inclusion.entry_log_odds(shared.sum(axis=1, keepdims=True) - shared)
         beta = self.beta[sets].toarray()
@@ -86,10 +86,12 @@ class Visits:
         return found
 
 
-def add_inclusion(idata: xr.DataTree, estimates: Estimates, plans: Mapping[str, Plan]) -> None:
+def add_inclusion(
+    idata: xr.DataTree, estimates: Estimates, searches: Mapping[str, SearchedParam]
+) -> None:
     """Add the groups `inclusion`, `groups` and `supports`, and each visited candidate's lead."""
     chains = idata["posterior"].sizes["chain"]
-    visits = [Visits(idata, name, plan) for name, plan in plans.items()]
+    visits = [Visits(idata, name, search) for name, search in searches.items()]
     totals = [np.zeros((chains, len(each.pool))) for each in visits]
     size = max(1, min(250, 1_000_000 // max(len(each.pool.matrix) for each in visits)))
     for chain, sets in enumerate(np.arange(len(estimates)).reshape(chains, -1)):
@@ -102,7 +104,7 @@ def add_inclusion(idata: xr.DataTree, estimates: Estimates, plans: Mapping[str, 
         "chain": idata["posterior"]["chain"].to_numpy(),
         "param": (
             "candidate",
-            np.repeat(list(plans), [len(each.pool) for each in visits]).astype(object),
+            np.repeat(list(searches), [len(each.pool) for each in visits]).astype(object),
         ),
         "covariate": (
             "candidate",

@@ -13,6 +13,8 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
+from pmnlme.runtime.pymc_internals import STILL_TUNING
+
 
 def sample_until_interrupted(**settings: Any) -> xr.DataTree:
     """``pm.sample``, whose chains are all of one length and hold only real draws."""
@@ -22,7 +24,7 @@ def sample_until_interrupted(**settings: Any) -> xr.DataTree:
     try:
         idata = pm.sample(**settings)
     except ValueError as error:
-        if "Not enough samples" in str(error):
+        if STILL_TUNING in str(error):
             raise KeyboardInterrupt from None
         raise
     if "posterior" not in idata.children or not idata["posterior"].sizes.get("draw"):

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from pymc.pytensorf import resolve_backend_compile_kwargs
-from pytensor.compile.mode import get_mode
 
 from pmnlme.runtime.messages import listing
+from pmnlme.runtime.pymc_internals import resolve_backend_compile_kwargs
+from pmnlme.runtime.pytensor_internals import is_jitted
 from pmnlme.runtime.running import processors
 
 _INSTEAD = "For that, call pm.sample on to_pymc(model)."
@@ -86,13 +86,12 @@ class Options:
 
 def _sampler(passed: Mapping[str, Any], starts_by_chain: bool, candidates: bool) -> str:
     """nutpie, unless something needs PyMC's own NUTS."""
-    linker = type(get_mode(passed["compile_kwargs"].get("mode")).linker).__name__
     needs = {
         "candidates": candidates,
         "init": passed.get("init", "auto") != "auto",
         "callback": "callback" in passed,
         "initvals for each chain": starts_by_chain,
-        "this backend": linker not in ("NumbaLinker", "JAXLinker"),
+        "this backend": not is_jitted(passed["compile_kwargs"].get("mode")),
     }
     if candidates and needs["init"]:
         raise ValueError(

@@ -17,8 +17,8 @@ from pmnlme.runtime.running import Progress
 class PilotFit:
     """A fit with no candidates, but for the clear ones on parameters with no random effect.
 
-    A random effect absorbs a missing covariate. Without one the residual does, and a linear
-    imitation of that fit would be too far from the posterior to propose anything acceptable.
+    A random effect absorbs a missing covariate. Without one the residual does, and that fit's
+    Gaussian approximation would be too far from the posterior to propose anything acceptable.
     """
 
     maximum: Maximum
@@ -33,7 +33,7 @@ class PilotFit:
         maximum = maximize(model, population, np.random.default_rng(0), progress, ROUGH)[0]
         check_searchable(candidates, maximum)
         near = maximum.point.approximation
-        apparent = np.maximum((near.slope**2).mean(axis=0) / near.informed, 1) / near.informed
+        apparent = np.maximum((near.gradient**2).mean(axis=0) / near.informed, 1) / near.informed
         slab = np.where(np.diag(population.pattern), maximum.between_variance, apparent)
 
         common = [param for param in candidates.pools if param not in population.random]

@@ -2,19 +2,20 @@
 
 `sample` keeps the effects sparse, outside the posterior group, and PyMC's predictive sampling
 draws from the prior whatever it does not find there. Such a function can be recognised as it is
-compiled: it draws the effects, yet takes some of the model's other variables as inputs.
+compiled: it draws the effects, yet takes some of the model's other variables as inputs. PyMC has
+no hook for that which survives ``pm.do``, so PyTensor's is used, once a model has candidates.
 """
 
 from typing import Any
 
-from pytensor.compile.mode import optdb
-from pytensor.graph.rewriting.basic import graph_rewriter
 from pytensor.raise_op import CheckAndRaise
+
+from pmnlme.runtime.pytensor_internals import before_compiling
 
 
 def guard_redraws(model: Any) -> None:
     """Mark the candidates' variables. The mark is on their op, so it survives ``pm.do``."""
-    sparse = [each for each in model.free_RVs if hasattr(each.owner.op, "plan")]
+    sparse = [each for each in model.free_RVs if hasattr(each.owner.op, "search")]
     names = [each.name for each in sparse]
     refusal = CheckAndRaise(
         ValueError,
@@ -23,10 +24,10 @@ def guard_redraws(model: Any) -> None:
         f"effects in full, with sample(model, var_names={names}).",
     )
     for each in sparse:
+        before_compiling("pmnlme_refuse_redraws", _refuse_redraws)
         each.owner.op.guard = {other.name for other in model.free_RVs} - set(names), refusal
 
 
-@graph_rewriter
 def _refuse_redraws(fgraph: Any) -> None:
     given = {each.name for each in fgraph.inputs}
     for node in fgraph.apply_nodes:
@@ -36,6 +37,3 @@ def _refuse_redraws(fgraph: Any) -> None:
                 *fgraph.get_output_client(0), refusal(fgraph.outputs[0], False)
             )
             return
-
-
-optdb.register("pmnlme_refuse_redraws", _refuse_redraws, "fast_run", "fast_compile", position=-1)

@@ -13,6 +13,7 @@ from pmnlme.bayes.options import Options
 from pmnlme.bayes.step import SpikeSlabStep
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
+from pmnlme.runtime.pymc_internals import QuadPotentialDiagAdapt, make_initial_point_fn
 
 
 def run(builder: Builder, rng: np.random.Generator, options: Options) -> xr.DataTree:
@@ -40,7 +41,7 @@ def run(builder: Builder, rng: np.random.Generator, options: Options) -> xr.Data
             }
             settings["initvals"] = starts[0]
             settings["compile_kwargs"] = {"jitter_rvs": unitless} | settings["compile_kwargs"]
-        if builder.plans:
+        if builder.searches:
             settings["step"] = _steps(
                 builder, starts, settings.pop("nuts"), settings["compile_kwargs"]
             )
@@ -62,11 +63,11 @@ def _stored(builder: Builder, asked: list[str]) -> list[str]:
     """The variables to store: those `asked` for, and all that do not grow with the candidates."""
     model, dense = builder.pymc, {builder.name("expected"), builder.name("chol")}
     known = [each.name for each in model.unobserved_RVs]
-    if wrong := set(asked) - {*known, *[builder.name("beta")] * bool(builder.plans)}:
+    if wrong := set(asked) - {*known, *[builder.name("beta")] * bool(builder.searches)}:
         raise ValueError(f"var_names has {listing(wrong)}; the model has {listing(known, 40)}.")
-    for j, plan in builder.plans.items():
-        pool, name = plan.regressors.pool, builder.name(f"beta_{builder.population.names[j]}")
-        dense |= {name, plan.names["included"], plan.names["slab"]}
+    for j, search in builder.searches.items():
+        pool, name = search.regression.pool, builder.name(f"beta_{builder.population.names[j]}")
+        dense |= {name, search.names["included"], search.names["slab"]}
         at, room = pt.nonzero(model[name])[0], min(pool.matrix.shape)
         which, value = sparse_names(builder, j)
         pm.Deterministic(which, pt.full((room,), -1, "int32")[: at.size].set(at.astype("int32")))
@@ -89,13 +90,11 @@ def _steps(
     builder: Builder, starts: Any, tuning: dict[str, Any], compile_kwargs: dict[str, Any]
 ) -> Any:
     """The spike-and-slab step, and NUTS with the fit's scales as its first mass matrix."""
-    from pymc.step_methods.hmc.quadpotential import QuadPotentialDiagAdapt
-
     model = builder.pymc
     variables = [
-        model.rvs_to_values[each] for each in model.free_RVs if not hasattr(each.owner.op, "plan")
+        model.rvs_to_values[each] for each in model.free_RVs if not hasattr(each.owner.op, "search")
     ]
-    point = pm.initial_point.make_initial_point_fn(
+    point = make_initial_point_fn(
         model=model, overrides=starts[0], jitter_rvs=set(), return_transformed=True
     )(0)
     variance = {
@@ -129,7 +128,7 @@ def _start(builder: Builder, rng: np.random.Generator, scatter: float) -> dict[s
     coef = rng.multivariate_normal(
         builder.coef, scatter**2 * builder.covariance, check_valid="ignore"
     )
-    user, fitted = population.per_unit(coef), builder.anchor.effects()
+    user, fitted = population.per_unit(coef), builder.pilot.effects()
     for at in population.where("typical"):
         # With a prior it is sampled at zero candidates, not at their means.
         if (label := population.labels[at]) in priors:
@@ -157,18 +156,18 @@ def _start(builder: Builder, rng: np.random.Generator, scatter: float) -> dict[s
         builder.name(f"omega_{name}"): within(f"omega[{name}]", sd)
         for name, sd in zip(names, omega, strict=True)
     }
-    for plan in builder.plans.values():
-        pool = plan.regressors.pool
-        start[plan.names["included"]] = (rng.random(len(pool)) < 1 / (len(pool) + 1)).astype(
+    for search in builder.searches.values():
+        pool = search.regression.pool
+        start[search.names["included"]] = (rng.random(len(pool)) < 1 / (len(pool) + 1)).astype(
             np.int64
         )
-        start[plan.names["slab"]] = (
-            0.01 * np.sqrt(plan.regressors.slab) * rng.standard_normal(len(pool.matrix))
+        start[search.names["slab"]] = (
+            0.01 * np.sqrt(search.regression.slab) * rng.standard_normal(len(pool.matrix))
         )
-        for term in (term for param, term in builder.anchor.support if param == plan.param):
-            own, name = pool.design.columns([term]), population.names[plan.param]
+        for term in (term for param, term in builder.pilot.support if param == search.param):
+            own, name = pool.design.columns([term]), population.names[search.param]
             effects = [fitted[f"beta[{name}, {label}]"] for label in pool.design.labels[own]]
-            start[plan.names["included"]][term] = 1
-            start[plan.names["slab"]][own] = effects * pool.spread[own]
+            start[search.names["included"]][term] = 1
+            start[search.names["slab"]][own] = effects * pool.spread[own]
     free = {each.name for each in builder.pymc.free_RVs}
     return {name: np.asarray(value) for name, value in start.items() if name in free}

@@ -5,19 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
+import pymc as pm
 import pytensor
 import pytensor.tensor as pt
-from pymc.model import modelcontext
-from pymc.step_methods import STEP_METHODS
-from pymc.step_methods.compound import BlockedStep, Competence
 
-from pmnlme.bayes.collapsed import Collapsed, Regressors
+from pmnlme.bayes.collapsed import Collapsed, SpikeSlabRegression
 from pmnlme.bayes.subjects import Conditioned, ConditionedTransform
 from pmnlme.curves.params import Param
 from pmnlme.population.approximation import GaussianApproximation
 from pmnlme.runtime.arrays import Array
-
-type Point = dict[str, Array]
+from pmnlme.runtime.pymc_internals import STEP_METHODS, BlockedStep, Competence
 
 # Moves between supports for each evaluation of the model; entangled candidates need many.
 _MOVES, _MOVES_WITH_PAIRS = 4, 30
@@ -35,12 +32,12 @@ class Coefficient:
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class SearchedParam:
     """What the step must know about one parameter's candidates. It rides on their variables."""
 
     param: int
     names: Mapping[str, str]  # included, slab, candidates, expected, chol and phi
-    regressors: Regressors
+    regression: SpikeSlabRegression
     coefficients: Sequence[Coefficient]
     approximation: GaussianApproximation
     random: Array
@@ -50,10 +47,10 @@ class Plan:
 class SpikeSlabStep(BlockedStep):
     """Update which candidates are in, with their effects integrated out.
 
-    Births, deaths and swaps run in a linear imitation of the model, the effects are drawn given
+    Births, deaths and swaps run in the Gaussian approximation, the effects are drawn given
     the new support, and the subjects' values follow their means. The result is then accepted or
     rejected on the PyMC model's own log-density, so it stays exact however that model is edited.
-    Some proposals use the subjects' current values as the imitation, which is right whatever
+    Some proposals use the subjects' current values in place of their data, which is right whatever
     has been added downstream of them. `pm.sample` assigns this step by itself.
     """
 
@@ -69,13 +66,15 @@ class SpikeSlabStep(BlockedStep):
         compile_kwargs: Mapping[str, Any] | None = None,
         **_: Any,
     ) -> None:
-        model = modelcontext(model)
+        model = pm.modelcontext(model)
         variables = [model.values_to_rvs.get(each, each) for each in vars]
         self.vars = [model.rvs_to_values[each] for each in variables]
-        plans = dict.fromkeys(each.owner.op.plan for each in variables)
-        self._updates = [_Update(plan, model, [each.name for each in variables]) for plan in plans]
+        searches = dict.fromkeys(each.owner.op.search for each in variables)
+        self._updates = [
+            _Update(search, model, [each.name for each in variables]) for search in searches
+        ]
         self.setup_chain(np.random.default_rng(rng), 1, 0)
-        names = self._updates[0].plan.names
+        names = self._updates[0].search.names
         shown = [model[names[key]] for key in ("expected", "chol") if names[key] in model]
         outputs = [model.logp(), *model.replace_rvs_by_values(shown)]
         self._evaluate = model.compile_fn(
@@ -84,8 +83,8 @@ class SpikeSlabStep(BlockedStep):
 
     @staticmethod
     def competence(var: Any, has_grad: bool) -> Competence:
-        """Ideal for the variables that carry a `Plan`, and for nothing else."""
-        return Competence.IDEAL if hasattr(var.owner.op, "plan") else Competence.INCOMPATIBLE
+        """Ideal for the variables that carry a `SearchedParam`, and for nothing else."""
+        return Competence.IDEAL if hasattr(var.owner.op, "search") else Competence.INCOMPATIBLE
 
     def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
         """Forget the pairs that another chain found while tuning."""
@@ -94,7 +93,7 @@ class SpikeSlabStep(BlockedStep):
         for update in self._updates:
             update.pairs = update.pairs[:0]
 
-    def step(self, point: Point) -> tuple[Point, list[dict[str, float]]]:
+    def step(self, point: dict[str, Array]) -> tuple[dict[str, Array], list[dict[str, float]]]:
         """One proposal for each parameter under selection."""
         current, accepted = self._evaluate(point), 0
         self._count += 1
@@ -113,8 +112,8 @@ class SpikeSlabStep(BlockedStep):
 class _Update:
     """The proposal for one parameter, fitted to the model as it now stands."""
 
-    def __init__(self, plan: Plan, model: Any, assigned: Sequence[str]) -> None:
-        self.plan, names = plan, plan.names
+    def __init__(self, search: SearchedParam, model: Any, assigned: Sequence[str]) -> None:
+        self.search, names = search, search.names
         free = {each.name: each for each in model.free_RVs}
         missing = [names[key] for key in ("included", "slab") if names[key] not in assigned]
         missing += [names[key] for key in ("candidates", "expected") if names[key] not in model]
@@ -123,10 +122,10 @@ class _Update:
                 f"The spike-and-slab step needs {', '.join(missing)} as to_pymc made it. To fix "
                 "which candidates are in, list them as covariates of the pmnlme Model."
             )
-        given, data = plan.regressors, model[names["candidates"]]
+        given, data = search.regression, model[names["candidates"]]
         matrix = data.get_value(borrow=True) if hasattr(data, "get_value") else data.eval()
         # A coefficient that an edit has fixed or removed stays out of the move.
-        kept = np.array([each.variable in free for each in plan.coefficients], dtype=bool)
+        kept = np.array([each.variable in free for each in search.coefficients], dtype=bool)
         self._regressors = replace(
             given,
             pool=replace(given.pool, matrix=matrix.astype(given.pool.matrix.dtype)),
@@ -136,7 +135,7 @@ class _Update:
         )
         self._coefficients = [
             (model.rvs_to_values[free[each.variable]].name, each.index, _mapping(model, each))
-            for each in plan.coefficients
+            for each in search.coefficients
             if each.variable in free
         ]
         self.pairs, self._latent = np.zeros((0, 2), dtype=int), None
@@ -146,28 +145,33 @@ class _Update:
             self._latent = model.rvs_to_values[phi].name
 
     def propose(
-        self, point: Point, mean: Array, chol: Array, rng: np.random.Generator, scan: bool
-    ) -> tuple[Point, float]:
+        self,
+        point: dict[str, Array],
+        mean: Array,
+        chol: Array,
+        rng: np.random.Generator,
+        scan: bool,
+    ) -> tuple[dict[str, Array], float]:
         """A new point, and the log of the ratio that turns the model's ratio into Hastings'."""
-        plan, j, random = self.plan, self.plan.param, self.plan.random
-        names, given = plan.names, self._regressors
-        omega = np.zeros(plan.approximation.omega.shape)
+        search, j, random = self.search, self.search.param, self.search.random
+        names, given = search.names, self._regressors
+        omega = np.zeros(search.approximation.omega.shape)
         omega[np.ix_(random, random)] = chol @ chol.T
         phi = None
         if self._latent is not None:
             phi = np.column_stack(
-                plan.conditioned.to_phi(point[self._latent], mean[:, random], chol)
+                search.conditioned.to_phi(point[self._latent], mean[:, random], chol)
             )
-        # The imitation is anchored where nothing that this move changes can reach it.
-        anchor = mean.copy()
-        anchor[:, j] = plan.approximation.mean[:, j]
+        # The approximation is taken where nothing that this move changes can reach it.
+        reference = mean.copy()
+        reference[:, j] = search.approximation.mean[:, j]
         if phi is not None and j in random and rng.random() < _HELD_SHARE:
             near = GaussianApproximation.from_moments(
-                anchor, omega, random, phi, np.zeros((len(phi), *chol.shape))
+                reference, omega, random, phi, np.zeros((len(phi), *chol.shape))
             )
         else:
-            near = plan.approximation.moved(anchor, omega)
-        weight = np.nan_to_num(near.weight[:, j, j]).clip(min=1e-3 * near.informed[j] + 1e-300)
+            near = search.approximation.moved(reference, omega)
+        gradient, weight = near.along(j, least=1e-3)
 
         support = np.flatnonzero(point[names["included"]]).tolist()
         stored = [point[name][index] for name, index, _ in self._coefficients]
@@ -179,7 +183,7 @@ class _Update:
         rest = mean[:, j] - always @ given.always - point[names["slab"]][at] @ given.pool.matrix[at]
         collapsed = Collapsed(
             given,
-            np.nan_to_num(near.slope[:, j]) + weight * (anchor[:, j] - rest),
+            gradient + weight * (reference[:, j] - rest),
             weight,
             self.pairs,
         )
@@ -206,14 +210,14 @@ class _Update:
             follows = (random == j) - np.nan_to_num(near.weight[:, j]) @ omega[:, random]
             phi += follows * (after - before)[:, None]
             proposal[self._latent] = np.column_stack(
-                plan.conditioned.to_latent(phi, moved[:, random], chol)
+                search.conditioned.to_latent(phi, moved[:, random], chol)
             )
         return proposal, correction - density
 
 
 @dataclass(frozen=True)
 class _Mapping:
-    """Between a sampler's value and a working value; `to_working` adds the log of its slope."""
+    """Between a sampler's value and a working value; `to_working` adds the log Jacobian."""
 
     to_working: Callable[[Any], Any]
     to_value: Callable[[Any], Any]

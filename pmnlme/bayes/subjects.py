@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.logprob.transforms import Transform
+from pymc.distributions.transforms import Transform
 
 from pmnlme.population.approximation import GaussianApproximation
 from pmnlme.runtime.arrays import Array
@@ -32,9 +32,9 @@ def _walk(
 
 @dataclass(frozen=True, eq=False)
 class Conditioned:
-    """Each subject's data as one normal observation of each effect: `anchor`, with `precision`."""
+    """Each subject's data as one normal `estimate` of each effect, with its `precision`."""
 
-    anchor: Any
+    estimate: Any
     precision: Any
     pattern: Array
 
@@ -42,20 +42,20 @@ class Conditioned:
     def from_fit(
         cls, near: GaussianApproximation, variance: Array, random: Array, pattern: Array
     ) -> Self:
-        """From the surrogate of a fit, given a variance for each parameter."""
+        """From a fit's approximation, given a variance for each parameter."""
         there = near.moved(near.mean, np.diag(variance * np.diag(pattern)))
         variance = variance[random]
         share = np.nan_to_num(np.einsum("njj->nj", there.weight)[:, random] * variance).clip(
             0, 1 - 1e-12
         )
-        anchor = there.mean[:, random] + variance * np.nan_to_num(
-            there.slope[:, random]
+        estimate = there.mean[:, random] + variance * np.nan_to_num(
+            there.gradient[:, random]
         ) / share.clip(min=0.1)
-        return cls(anchor, share / (1 - share) / variance, pattern[np.ix_(random, random)])
+        return cls(estimate, share / (1 - share) / variance, pattern[np.ix_(random, random)])
 
     def _blend(self, j: int, centre: Any, sd: Any) -> tuple[Any, Any]:
         kept = 1 / (1 + self.precision[:, j] * sd**2)
-        return self.anchor[:, j] + kept * (centre - self.anchor[:, j]), sd * kept**0.5
+        return self.estimate[:, j] + kept * (centre - self.estimate[:, j]), sd * kept**0.5
 
     def to_latent(self, phi: Any, mean: Any, chol: Any) -> list[Any]:
         """The columns that the sampler sees; for NumPy or PyTensor."""
@@ -85,7 +85,7 @@ class Conditioned:
 
 @dataclass(frozen=True, eq=False)
 class ConditionedTransform(Transform):
-    """`Conditioned` for PyMC. The variable's last inputs are mean, chol, anchor and precision."""
+    """`Conditioned` for PyMC. The variable's last inputs are mean, chol, estimate and precision."""
 
     pattern: Array
     name = "conditioned"
@@ -132,7 +132,7 @@ def subject_values(name: str, mean: Any, chol: Any, sites: Conditioned) -> Any:
         name,
         mean,
         chol,
-        sites.anchor,
+        sites.estimate,
         sites.precision,
         logp=logp,
         random=random,

@@ -1,4 +1,4 @@
-"""The objective of one structure, with its gradient and Hessian."""
+"""The objective of one population model, with its gradient and Hessian."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -64,14 +64,14 @@ class MarginalLikelihood:
     def place(
         self, theta: Array, near: GaussianApproximation
     ) -> tuple[Integrals, GaussianApproximation]:
-        """Nodes for `theta`, put where the surrogate expects the conditional distributions."""
+        """Nodes for `theta`, put where the approximation expects the conditional distributions."""
         coef, chol = self.population.unpack(theta)
         moved = near.moved(self.population.mean(coef), chol @ chol.T)
         nodes, params = moved.conditional(chol), list(self.population.params.values())
         return Integrals(self.density, self.shifts, moved.mean, chol, nodes, params), moved
 
     def pivoted(self, point: Point) -> "MarginalLikelihood":
-        """This surface, or one that factorises Omega with its collapsing effects last.
+        """This objective, or one that factorises Omega with its collapsing effects last.
 
         A zero pivot leaves the entries below it undetermined, and Newton's method then crawls.
         """
@@ -130,19 +130,19 @@ class MarginalLikelihood:
         derivatives = Derivatives(louis, steps, *map(np.empty, shapes))
         integrals.evaluate(np.arange(count), levels, derivatives)
 
-        def imitate(mean: Array, score: Array, second: Array) -> GaussianApproximation:
+        def approximate(mean: Array, score: Array, second: Array) -> GaussianApproximation:
             return GaussianApproximation(
                 mean, moved.omega, score[:, :size], -second[:, :size, :size]
             )
 
         score, second = nodes.mix(derivatives.score, derivatives.hessian)
-        approximation = imitate(moved.mean, score, second)
+        approximation = approximate(moved.mean, score, second)
         if len(nodes.owner) > count:
-            each = imitate(moved.mean[nodes.owner], derivatives.score, derivatives.hessian)
+            each = approximate(moved.mean[nodes.owner], derivatives.score, derivatives.hessian)
             approximation = replace(
                 approximation, modes=Modes(nodes.owner, nodes.log_share.copy(), each)
             )
-        by_coef, information = population.contract(approximation.slope, approximation.weight)
+        by_coef, information = population.contract(approximation.gradient, approximation.weight)
         cross = np.einsum("np,npa->pa", population.design, second[:, population.owner, size:])
         hessian = np.block([[-information, cross], [cross.T, second[:, size:, size:].sum(axis=0)]])
         gradient = np.concatenate([by_coef, score[:, size:].sum(axis=0)])
@@ -151,8 +151,8 @@ class MarginalLikelihood:
         curvature[louis.moving] = np.abs(derivatives.curvature).mean(axis=0)
         objective, bounds = float(integrals.loglik.sum()) + self.log_prior(theta), None
         if self.log_prior.active:
-            slope, second, bounds = self.log_prior.expand(theta)
-            gradient, hessian = gradient + slope, hessian + second
+            first, second, bounds = self.log_prior.expand(theta)
+            gradient, hessian = gradient + first, hessian + second
         gradient, hessian = population.restrain(theta, gradient, hessian)
         if not np.isfinite(hessian).all():
             objective = -np.inf

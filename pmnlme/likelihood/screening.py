@@ -4,77 +4,72 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pmnlme.likelihood.criteria import multiplicity
 from pmnlme.likelihood.maximum import Maximum
 from pmnlme.model.candidates import Candidates, Pair
+from pmnlme.population.candidate_matrix import CandidateMatrix
+from pmnlme.population.gains import Gains
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
+_RESOLVED = 1e-4  # the least share of a term's information that single precision can tell from none
+_LEAST_WEIGHT = 0.05  # of the mean: a subject's working response is its gradient over its weight
+
 
 class Screen:
-    """Score and Wald statistics from the surrogate of one fit, as changes in -2 loglik."""
+    """Score and Wald statistics from a fit's Gaussian approximation, as changes in -2 loglik."""
 
     def __init__(self, candidates: Candidates, maximum: Maximum, support: frozenset[Pair]) -> None:
         self._candidates, self._population = candidates, maximum.population
         self._near = near = maximum.point.approximation
         population, self._ridge = maximum.population, maximum.marginal.scales.has_ridge
-        score, information = population.contract(near.slope, near.weight)
+        score, information = population.contract(near.gradient, near.weight)
         scale = np.sqrt(np.abs(np.diag(information))) + 1e-150
-        eigenvalues, axes = np.linalg.eigh(information / scale[:, None] / scale)
-        axes /= scale[:, None]
-        self._covariance = axes / np.abs(eigenvalues).clip(min=1e-8) @ axes.T
-        self._shift = self._covariance @ score
-        coef = population.unpack(maximum.point.theta)[0] + self._shift
+        eigenvalues, eigenvectors = np.linalg.eigh(information / scale[:, None] / scale)
+        # A root of the coefficients' covariance, and what is left of Newton's step in its terms.
+        self._root = root = (
+            eigenvectors / scale[:, None] / np.abs(eigenvalues).clip(min=1e-8) ** 0.5
+        )
+        self._shift = score @ root
+        coef = population.unpack(maximum.point.theta)[0] + root @ self._shift
 
-        # For each chosen term: its coefficients' positions, whitener and whitened values.
-        self._dropped: dict[Pair, tuple[Array, Array, Array]] = {}
+        # For each chosen term: its directions in those terms, and its Wald statistics along them.
+        self._dropped: dict[Pair, tuple[Array, Array]] = {}
         for pair, effects in zip(sorted(support), candidates.effects(support), strict=True):
             at = population.positions(effects)
-            whiten = np.linalg.inv(np.linalg.cholesky(self._covariance[np.ix_(at, at)]))
-            self._dropped[pair] = at, whiten, whiten @ coef[at]
+            whiten = np.linalg.inv(np.linalg.cholesky(root[at] @ root[at].T))
+            self._dropped[pair] = (whiten @ root[at]).T, whiten @ coef[at]
 
     def drop(self, pair: Pair) -> float:
         """The change from dropping a chosen term."""
-        return float(self._ratio((self._dropped[pair][2] ** 2).sum()))
+        return float(self._ratio((self._dropped[pair][1] ** 2).sum()))
 
     def entries(self, param: int, swaps: bool) -> Iterator[tuple[Pair | None, Array]]:
         """The change from adding each term of a pool: alone, and in place of each chosen term."""
-        pool, population, weight = (
-            self._candidates.pools[param],
-            self._population,
-            self._near.weight,
-        )
-        weighted = weight[:, param, population.owner] * population.design
-        products = pool.times(np.column_stack([self._near.slope[:, param], weighted]))
-        cross = products[:, 1:]
-        score, explained = products[:, 0] - cross @ self._shift, cross @ self._covariance
-        groups = []
-        for terms, at in pool.by_width:
-            own = pool.gram(at, weight[:, param, param])
-            left = own - np.einsum("twp,tvp->twv", explained[at], cross[at])
-            groups.append((terms, at, left, 1e-4 * np.abs(np.einsum("tww->t", own)) + 1e-300))
+        pool, population, near = self._candidates.pools[param], self._population, self._near
+        weighted = population.by_coefficient(near.weight[:, param]) * population.design
+        products = pool.times(np.column_stack([near.gradient[:, param], weighted]))
+        alone = Gains.alone(pool, products[:, 0], near.weight[:, param, param])
+        shared, floor = products[:, 1:] @ self._root, _RESOLVED * np.abs(alone.total) + 1e-300
+        added = alone.adjust(shared, self._shift)
         for pair in [None, *(self._dropped if swaps else ())]:
-            lost, freed, moved = 0.0, explained[:, :0], score
+            values, gains = np.zeros(0), added
             if pair is not None:
-                positions, whiten, values = self._dropped[pair]
-                freed = explained[:, positions] @ whiten.T
-                lost, moved = float(values @ values), score + freed @ values
-            gain = np.empty(len(pool))
-            for terms, at, left, floor in groups:
-                information = left + np.einsum("twk,tvk->twv", freed[at], freed[at])
-                gain[terms] = _quadratic(information, moved[at], floor)
-                # Along a ridge the screen's precision is not enough, so such a term is fitted.
-                unresolved = np.abs(np.einsum("tww->t", information)) < floor
-                gain[terms[unresolved & self._ridge]] = len(weight)
-            yield pair, self._ratio(lost - gain)
+                directions, values = self._dropped[pair]
+                gains = added.adjust(shared @ directions, values, sign=-1)
+            gain = gains.chi_square(floor)
+            if self._ridge:  # along which the precision is not enough, so such a term is fitted
+                gain[np.abs(gains.total) < floor] = len(weighted)
+            yield pair, self._ratio(values @ values - gain)
 
     def _ratio(self, statistic: Array) -> Array:
         """Allow for the variance that is estimated anew, as in a linear model."""
-        count = len(self._near.slope)
+        count = len(self._near.gradient)
         return count * np.log(np.maximum(1 + statistic / count, 0.2)) + 1e-3 * statistic
 
 
 def check_searchable(candidates: Candidates, maximum: Maximum) -> None:
-    """Refuse candidates on a parameter in which the likelihood has no slope to screen them by."""
+    """Refuse candidates on a parameter in which the likelihood has no gradient to screen by."""
     population, flat = maximum.population, maximum.marginal.flat(maximum.point)
     if stuck := [
         population.names[j] for j in candidates.pools if flat[j] and j not in population.random
@@ -85,11 +80,32 @@ def check_searchable(candidates: Candidates, maximum: Maximum) -> None:
         )
 
 
-def _quadratic(information: Array, score: Array, floor: Array) -> Array:
-    """``score' information^-1 score`` for each term, where the information may be indefinite."""
-    if score.shape[1] == 1:
-        return score[:, 0] ** 2 / np.maximum(np.abs(information[:, 0, 0]), floor)
-    eigenvalues, axes = np.linalg.eigh(information)
-    return (
-        (score[:, None] @ axes)[:, 0] ** 2 / np.maximum(np.abs(eigenvalues), floor[:, None])
-    ).sum(axis=1)
+def forward_columns(
+    maximum: Maximum, param: int, pool: CandidateMatrix, most: int, beyond: int = 2
+) -> Array:
+    """The columns of the terms that forward selection on eBIC picks, a little `beyond` its best.
+
+    In the Gaussian approximation a parameter's mean is a weighted regression, here with its
+    variance estimated anew: ``eBIC = N log RSS + k log N + 2 log C(q, k)`` (Chen and Chen 2008).
+    The search stops once it has `most` columns.
+    """
+    gradient, weight = maximum.point.approximation.along(param, least=_LEAST_WEIGHT)
+    count, root, chosen = len(weight), np.sqrt(weight), list[int]()
+    gains = Gains.alone(pool, pool.times(gradient[:, None])[:, 0], weight)
+    floor, residual, basis = _RESOLVED * gains.total, gradient / root, np.zeros((count, 0))
+    columns, scores = maximum.population.basis(param), list[float]()
+    while True:
+        columns = columns * root[:, None]
+        new = np.linalg.qr(columns - basis @ (basis.T @ columns))[0]
+        gains = gains.adjust(pool.times(new * root[:, None]), residual @ new)
+        basis, residual = np.hstack([basis, new]), residual - new @ (residual @ new)
+        size, squares = pool.design.widths[chosen].sum(), residual @ residual + 1e-300
+        charge = size * np.log(count) + multiplicity(len(pool), len(chosen))
+        scores.append(count * np.log(squares) + charge)
+        left = (1 - gains.chi_square(floor) / squares).clip(min=1e-300)
+        change = count * np.log(left) + pool.design.widths * np.log(count)
+        change[gains.total <= floor] = np.inf
+        if size >= most or len(chosen) >= np.argmin(scores) + beyond or np.isinf(change.min()):
+            return pool.design.columns(chosen)
+        chosen.append(int(change.argmin()))
+        columns = pool.matrix[pool.design.columns(chosen[-1:])].T

@@ -37,11 +37,11 @@ def assess(model: Model, maximum: Maximum) -> Uncertainty:
     scaled = -moves.T @ maximum.point.hessian @ moves
     flat = _curve_null_space(model, maximum) / np.diag(moves)[:, None]
     rest = null_space(flat.T) if flat.size else np.eye(len(theta))
-    eigenvalues, axes = np.linalg.eigh(rest.T @ scaled @ rest)
-    sound, axes = eigenvalues > _SINGULAR, rest @ axes
-    root = axes[:, sound] / np.sqrt(eigenvalues[sound])
+    eigenvalues, eigenvectors = np.linalg.eigh(rest.T @ scaled @ rest)
+    sound, eigenvectors = eigenvalues > _SINGULAR, rest @ eigenvectors
+    root = eigenvectors[:, sound] / np.sqrt(eigenvalues[sound])
     covariance = (moves @ root) @ (moves @ root).T
-    flat = np.hstack([flat / np.linalg.norm(flat, axis=0), axes[:, ~sound]])
+    flat = np.hstack([flat / np.linalg.norm(flat, axis=0), eigenvectors[:, ~sound]])
 
     jacobian = population.jacobian(theta) @ moves
     se = np.linalg.norm(jacobian @ root, axis=1)
@@ -102,9 +102,9 @@ def _curve_null_space(model: Model, maximum: Maximum) -> Array:
     # A prior pins down what the curve cannot.
     moving = np.setdiff1d(np.flatnonzero(np.diag(gram) > 0), maximum.marginal.log_prior.at)
     norm = np.sqrt(np.diag(gram))[moving]
-    eigenvalues, axes = np.linalg.eigh(gram[np.ix_(moving, moving)] / norm[:, None] / norm)
+    eigenvalues, eigenvectors = np.linalg.eigh(gram[np.ix_(moving, moving)] / norm[:, None] / norm)
     directions = np.zeros((population.size, (eigenvalues < 1e-10).sum()))
-    directions[moving] = axes[:, eigenvalues < 1e-10] / norm[:, None]
+    directions[moving] = eigenvectors[:, eigenvalues < 1e-10] / norm[:, None]
     return directions
 
 

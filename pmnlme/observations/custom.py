@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.tensor import TensorVariable
 
 from pmnlme.curves.params import Param
@@ -18,6 +17,7 @@ from pmnlme.observations.residual import ObservationModel, Values, root_mean_squ
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.compiler import interpret_graph
 from pmnlme.runtime.messages import listing
+from pmnlme.runtime.pytensor_internals import FrozenFunctionGraph, category_probabilities
 
 _ROWS = 200  # are enough for a start
 _IMPOSSIBLE = -1e6  # in place of minus infinity, so that fewer impossible rows are better
@@ -44,6 +44,8 @@ class Observation(ObservationModel):
     """
 
     def __init__(self, distribution: Callable[..., Any], **params: Param | float) -> None:
+        from pmnlme.runtime.pymc_internals import distribution_name
+
         names = list(inspect.signature(distribution).parameters)[1:]
         if set(names) != set(params):
             raise ValueError(
@@ -58,12 +60,11 @@ class Observation(ObservationModel):
         }
         self._distribution = Distribution(distribution, list(self.params))
         variable = self._distribution.single()[0]
-        op = variable.owner.op
-        self.name = getattr(op, "_print_name", (type(op).__name__,))[0]
+        self.name = distribution_name(variable)
         self.equation = f"y ~ {self.name}({', '.join(['f', *names])})"
         self.discrete = not variable.dtype.startswith("float")
-        categorical = self.name == "Categorical"
-        self._categories = variable.owner.inputs[-1].type.shape[-1] if categorical else None
+        shares = category_probabilities(variable)
+        self._categories = None if shares is None else shares.type.shape[-1]
 
     def logp(self, y: Any, f: Any, values: Values) -> TensorVariable:
         """PyMC's log-density, with minus infinity in place of its errors."""

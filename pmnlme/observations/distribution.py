@@ -1,23 +1,17 @@
 """A user's PyMC distribution for one observation, applied to many at once."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.compile.builders import OpFromGraph
-from pytensor.graph import rewrite_graph, vectorize_graph
-from pytensor.graph.traversal import toposort
 from pytensor.tensor import TensorVariable
-from pytensor.tensor.random.basic import CategoricalRV
-from pytensor.tensor.random.op import RandomVariable
 
 from pmnlme.curves.tracing import UnsupportedError, tracing
+from pmnlme.runtime.pytensor_internals import category_probabilities, for_rows, stacks
 
 # The dimensions of the curve's value and of the parameters that a function may be written for.
 _LAYOUTS = ((0, 0), (1, 0), (1, 1), (2, 2))
-_STACKS = (pt.basic.Join, pt.basic.MakeVector)
 _COUNTED = {"logp": pt.eq, "logcdf": pt.le, "logccdf": pt.gt}
 _PROBE = 101  # a number of observations that no number of categories or components will equal
 
@@ -66,18 +60,19 @@ class Distribution:
         """PyMC's ``logp``, ``logcdf`` or ``logccdf``, elementwise; minus infinity if invalid."""
         import pymc as pm
 
+        from pmnlme.runtime.pymc_internals import without_checks
+
         variable, scalars = self.single()
         response = pt.dscalar("y")
-        if isinstance(variable.owner.op, CategoricalRV):
+        if (p := category_probabilities(variable)) is not None:
             # PyMC indexes the probabilities, which PyTensor would do in a loop over the rows.
-            p = variable.owner.inputs[-1]
             counted = _COUNTED[kind](pt.arange(p.type.shape[-1] or p.shape[-1]), response)
             valid = (p >= 0).all(axis=-1) & (pt.abs(p.sum(axis=-1) - 1) < 1e-5)
             graph = pt.where(valid, pt.log(pt.where(counted, p, 0).sum(axis=-1)), -np.inf)
         else:
             graph = getattr(pm, kind)(variable, response.astype(variable.dtype))
             graph = without_checks(graph, single=True)
-        graph = _for_rows(graph, [response, *scalars], [y, *arguments])
+        graph = for_rows(graph, [response, *scalars], [y, *arguments])
         return pt.second(arguments[0], graph)
 
     def draw(self, arguments: Iterable[Any], seed: int) -> Any:
@@ -88,7 +83,7 @@ class Distribution:
         if self._takes_vectors():
             variable = self._call(*vectors)
         else:
-            variable = _for_rows(*self.single(), vectors)
+            variable = for_rows(*self.single(), vectors)
         return pm.draw(variable, random_seed=seed, mode="FAST_COMPILE").ravel()
 
     def _takes_vectors(self) -> bool:
@@ -98,63 +93,5 @@ class Distribution:
             variable = self._call(*probes)
         except UnsupportedError:
             return False
-        joins = [node for node in toposort([variable]) if isinstance(node.op, _STACKS)]
-        rows_first = all(node.out.ndim < 2 or node.out.type.shape[0] == _PROBE for node in joins)
+        rows_first = all(x.ndim < 2 or x.type.shape[0] == _PROBE for x in stacks(variable))
         return variable.type.shape == (_PROBE,) and rows_first
-
-
-def _for_rows(graph: Any, scalars: Sequence[Any], arrays: Sequence[Any]) -> TensorVariable:
-    """The graph of one observation, for each element of the `arrays`, which broadcast."""
-    given = [pt.as_tensor_variable(each).astype("float64") for each in arrays]
-    anchor, like = pt.dscalar(), reduce(pt.second, given)
-    graph = _anchored(anchor, [graph], {})[0]
-    graph = pt.specify_shape(graph, (1,) * graph.ndim).squeeze() if graph.ndim else graph
-    return vectorize_graph(graph, dict(zip([anchor, *scalars], [like, *given], strict=True)))
-
-
-def _anchored(anchor: Any, outputs: Sequence[Any], known: dict[Any, Any]) -> list[Any]:
-    """The same graph, in which random numbers and the parts of stacks take `anchor`'s shape.
-
-    Each row then gets its own random numbers, and a stack is one operation for all rows.
-    """
-    for node in toposort(outputs):
-        inputs = [known.get(each, each) for each in node.inputs]
-        if isinstance(node.op, OpFromGraph):
-            inner = dict(zip(node.op.inner_inputs, inputs, strict=True))
-            found = _anchored(anchor, node.op.inner_outputs, inner)
-        else:
-            if isinstance(node.op, RandomVariable):
-                inputs[2] = pt.second(anchor, inputs[2])
-            elif isinstance(node.op, _STACKS) and node.out.dtype.startswith("float"):
-                inputs = [pt.second(anchor, each) for each in inputs]
-            found = node.op.make_node(*inputs).outputs
-        known |= zip(node.outputs, found, strict=True)
-    return [known.get(each, each) for each in outputs]
-
-
-def without_checks(graph: TensorVariable, single: bool = False) -> TensorVariable:
-    """A PyMC log-density in which an invalid parameter rejects that element alone.
-
-    PyMC raises if any element is invalid, which would stop a whole batch of proposals. If the graph
-    is of a `single` observation, a condition's axes are those of its categories or components.
-    """
-    from pymc.logprob.utils import CheckParameterValue
-    from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
-
-    @node_rewriter([CheckParameterValue])
-    def by_element(fgraph: Any, node: Any) -> list[TensorVariable]:
-        value, *conditions = node.inputs
-        for condition in conditions:
-            for test in _elementwise_tests(condition):
-                value = pt.where(test.all() if single and test.ndim else test, value, -np.inf)
-        return [value.astype(node.outputs[0].dtype)]
-
-    return rewrite_graph(graph, include=(), custom_rewrite=dfs_rewriter(by_element), clone=True)
-
-
-def _elementwise_tests(condition: TensorVariable) -> list[TensorVariable]:
-    """Undo the ``all`` that PyMC wraps around its conditions."""
-    wrappers = ("All", "MakeVector", "ScalarFromTensor", "TensorFromScalar")
-    if condition.owner is None or type(condition.owner.op).__name__ not in wrappers:
-        return [condition]
-    return [test for inner in condition.owner.inputs for test in _elementwise_tests(inner)]

@@ -1,4 +1,4 @@
-"""A linear mixed model that imitates the nonlinear one near a fit, with no curve to evaluate."""
+"""The linear mixed model that approximates the nonlinear one near a fit."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -45,7 +45,7 @@ class Nodes(NamedTuple):
 
 @dataclass(frozen=True)
 class Modes:
-    """A surrogate of each component of `Nodes`, for when some subjects have several modes."""
+    """An approximation of each component of `Nodes`, for when some subjects have several modes."""
 
     owner: Array
     log_share: Array
@@ -56,14 +56,14 @@ class Modes:
 class GaussianApproximation:
     """Each subject's log marginal likelihood as a quadratic in its mean.
 
-    `slope` (subject, param) and `weight` (subject, param, param) are the gradient and the negative
-    Hessian at `mean`, under `omega`. Treating the subject's likelihood as Gaussian extends them to
-    any other mean and covariance, which places nodes, warm-starts refits and screens candidates.
+    `gradient` (subject, param) and `weight` (subject, param, param) are the gradient and the
+    negative Hessian at `mean`, under `omega`. Treating the subject's likelihood as Gaussian extends
+    them to any other mean and covariance, which places nodes, warm-starts refits and gives `Gains`.
     """
 
     mean: Array
     omega: Array
-    slope: Array
+    gradient: Array
     weight: Array
     modes: Modes | None = None
 
@@ -74,31 +74,46 @@ class GaussianApproximation:
         """From the conditional means and covariances of the random effects."""
         whiten = np.zeros((len(random), len(omega)))
         whiten[:, random] = own = np.linalg.inv(np.linalg.cholesky(omega[np.ix_(random, random)]))
-        slope = (first - mean[:, random]) @ own.T @ whiten
+        gradient = (first - mean[:, random]) @ own.T @ whiten
         weight = whiten.T @ (np.eye(len(random)) - own @ variance @ own.T) @ whiten
-        return cls(mean, omega, slope, weight)
+        return cls(mean, omega, gradient, weight)
 
     def moved(self, mean: Array, omega: Array) -> Self:
-        """The same likelihoods under another population distribution."""
+        """The same likelihoods under another population distribution.
+
+        A change d in the mean takes g to ``g - W d``. A change D in omega multiplies both g and W
+        by ``(I + W D)^-1``, which the Woodbury identity confines to the parameters that D touches.
+        """
         modes = self.modes and replace(
             self.modes, each=self.modes.each.moved(mean[self.modes.owner], omega)
         )
-        slope = self.slope - (self.weight @ (mean - self.mean)[..., None])[..., 0]
+        gradient = self.gradient - (self.weight @ (mean - self.mean)[..., None])[..., 0]
         change = omega - self.omega
         at = np.flatnonzero(change.any(axis=0))
         if not len(at):
-            return type(self)(mean, omega, slope, self.weight, modes)
+            return type(self)(mean, omega, gradient, self.weight, modes)
         change, rows = change[np.ix_(at, at)], self.weight[:, at]
         system = np.eye(len(at)) + change @ rows[:, :, at]
         inverse = 1 / system if len(at) == 1 else np.linalg.inv(system)
         correction = rows.mT @ inverse @ change
-        slope -= (correction @ slope[:, at, None])[..., 0]
-        return type(self)(mean, omega, slope, self.weight - correction @ rows, modes)
+        gradient -= (correction @ gradient[:, at, None])[..., 0]
+        return type(self)(mean, omega, gradient, self.weight - correction @ rows, modes)
 
     @property
     def informed(self) -> Array:
         """How much the average subject says about each parameter's mean."""
         return np.nan_to_num(np.abs(np.einsum("njj->nj", self.weight)).mean(axis=0))
+
+    @property
+    def slope(self) -> Array:
+        """Another name for `gradient`."""
+        return self.gradient
+
+    def along(self, param: int, least: float) -> tuple[Array, Array]:
+        """One parameter's gradients and weights, the latter at `least` a share of their mean."""
+        weight = np.nan_to_num(self.weight[:, param, param])
+        floor = least * self.informed[param] + 1e-300
+        return np.nan_to_num(self.gradient[:, param]), weight.clip(min=floor)
 
     def conditional(self, chol: Array) -> Nodes:
         """Where each subject's z lies."""
@@ -106,11 +121,11 @@ class GaussianApproximation:
             nodes = self.modes.each.conditional(chol)
             return nodes._replace(owner=self.modes.owner, log_share=self.modes.log_share.copy())
         covariance = np.eye(chol.shape[1]) - chol.T @ self.weight @ chol
-        centre = np.nan_to_num(self.slope @ chol).clip(-30, 30)
+        centre = np.nan_to_num(self.gradient @ chol).clip(-30, 30)
         return Nodes.single(centre, square_root(np.nan_to_num(covariance)))
 
     def warm_start(self, population: PopulationModel, scales: Scales, rounds: int = 3) -> Array:
-        """Nearly the maximum of the surrogate under `population`, by least squares and EM."""
+        """Nearly the maximum of the approximation under `population`, by least squares and EM."""
         random = population.random
         # A new or collapsed effect starts where the data can feel it, or it could never grow.
         least = np.minimum(0.03 / self.informed, (0.2 * scales.width) ** 2)[random]
@@ -121,17 +136,18 @@ class GaussianApproximation:
         linear = np.flatnonzero(np.isin(population.owner, random))
         for _ in range(rounds if len(linear) else 0):
             here = self.moved(population.mean(coef), omega)
-            score, information = population.contract(here.slope, here.weight)
+            score, information = population.contract(here.gradient, here.weight)
             information = information[np.ix_(linear, linear)]
             if (np.diag(information) <= 0).any():
                 break
             coef[linear] += np.linalg.solve(
                 information + 1e-13 * np.diag(np.diag(information)), score[linear]
             )
-            slope = (
-                here.slope - (here.weight @ (population.mean(coef) - here.mean)[..., None])[..., 0]
+            gradient = (
+                here.gradient
+                - (here.weight @ (population.mean(coef) - here.mean)[..., None])[..., 0]
             )
-            excess = (slope.T @ slope - here.weight.sum(axis=0)) / len(slope)
+            excess = (gradient.T @ gradient - here.weight.sum(axis=0)) / len(gradient)
             sd = np.sqrt(np.diag(omega)[random])
             updated = (omega + omega @ excess @ omega) * population.pattern
             if not (np.linalg.eigvalsh(updated[block] / np.outer(sd, sd)) > 1e-13).all():
@@ -147,6 +163,6 @@ def square_root(covariance: Array) -> Array:
     try:
         return np.linalg.cholesky(covariance)
     except np.linalg.LinAlgError:
-        eigenvalues, axes = np.linalg.eigh(covariance)
+        eigenvalues, eigenvectors = np.linalg.eigh(covariance)
         eigenvalues = np.where(eigenvalues > 0, eigenvalues.clip(1e-12, 9), 0.1)
-        return np.linalg.cholesky(axes * eigenvalues[:, None] @ axes.mT)
+        return np.linalg.cholesky(eigenvectors * eigenvalues[:, None] @ eigenvectors.mT)

@@ -8,14 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.tensor import TensorVariable
 
 from pmnlme.curves.params import Param
-from pmnlme.observations.distribution import without_checks
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.compiler import interpret_graph
 from pmnlme.runtime.messages import listing
+from pmnlme.runtime.pytensor_internals import FrozenFunctionGraph
 
 # The default priors of `sample`.
 LKJ = 2.0
@@ -23,13 +22,13 @@ SPREAD = 2.5  # the prior standard deviation of a typical value, in units
 _SETTINGS = ("omega", "corr", "inclusion", "slab")
 
 
-class Prior:
+class ScalarPrior:
     """A scalar, continuous PyMC distribution that can also be evaluated in NumPy."""
 
     def __init__(self, label: str, distribution: Any) -> None:
         import pymc as pm
-        from pymc.distributions.distribution import support_point
-        from pymc.pytensorf import rvs_in_graph
+
+        from pmnlme.runtime.pymc_internals import rvs_in_graph, support_point, without_checks
 
         if not (
             isinstance(distribution, TensorVariable)
@@ -83,7 +82,7 @@ class Prior:
 class Priors:
     """The checked priors of a model. `lkj` is None unless the user gave it."""
 
-    given: Mapping[str, Prior] = field(default_factory=dict)
+    given: Mapping[str, ScalarPrior] = field(default_factory=dict)
     lkj: float | None = None
     inclusion: Any = None
     slab: Any = None
@@ -102,10 +101,12 @@ class Priors:
         if twice := set(own) & set(priors):
             raise ValueError(f"{listing(twice)} has a prior both in its Param and in priors.")
         given = {
-            key: Prior(key, value) for key, value in (own | dict(priors)).items() if key in known
+            key: ScalarPrior(key, value)
+            for key, value in (own | dict(priors)).items()
+            if key in known
         }
         if "omega" in priors and "omega" not in params:
-            every = Prior("omega", priors["omega"])
+            every = ScalarPrior("omega", priors["omega"])
             given = {
                 f"omega[{name}]": every for name in params if params[name].omega is None
             } | given

@@ -70,7 +70,7 @@ class RandomTerm:
         chol[..., effects[:, None], self.order] = np.linalg.cholesky(
             block * (1 + 1e-14 * np.eye(len(effects)))
         )
-        return self._hold(chol)[..., *self.entries]
+        return self._hold(chol)[..., self.entries[0], self.entries[1]]
 
     def unpack(self, values: Array) -> Array:
         """`chol` from the values of its entries."""

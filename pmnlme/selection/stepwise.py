@@ -145,12 +145,8 @@ def _exhaust(models: ScoredModels, structures: Sequence[Blocks]) -> None:
     """Fit every model: the structures for each support, from that support's first fit."""
     pairs, first = _pairs(models.candidates), models.best
     for size in range(len(pairs) + 1):
-        anchors = [
-            Choice(frozenset(each), first.choice.blocks) for each in combinations(pairs, size)
-        ]
-        models.score(anchors, first, "exhaustive")
-        for anchor in anchors:
-            parent = models.scored[anchor] if models.scored[anchor].maximum else first
-            models.score(
-                [Choice(anchor.support, each) for each in structures], parent, "exhaustive"
-            )
+        bases = [Choice(frozenset(each), first.choice.blocks) for each in combinations(pairs, size)]
+        models.score(bases, first, "exhaustive")
+        for base in bases:
+            parent = models.scored[base] if models.scored[base].maximum else first
+            models.score([Choice(base.support, each) for each in structures], parent, "exhaustive")

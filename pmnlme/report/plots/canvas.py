@@ -1,4 +1,7 @@
-"""Panels of a PlotCollection, drawn through whichever back end ArviZ is set to."""
+"""Panels of a PlotCollection, drawn through whichever back end ArviZ is set to.
+
+This is the only module that calls ArviZ's back ends, or sets the insides of a collection.
+"""
 
 import html
 from collections.abc import Mapping, Sequence
