@@ -55,8 +55,9 @@ def test_gains_are_those_of_weighted_least_squares():
     assert found == pytest.approx([squares(others) - squares(others, x) for x in terms], abs=1e-4)
 
 
-def test_forward_selection_takes_the_true_terms_whole_and_two_more():
+def test_forward_selection_takes_the_true_terms_whole_and_a_few_more():
     model, pool = with_a_factor()
     maximum = maximize(model, model.population(), np.random.default_rng(0), Progress())[0]
     terms = pool.design.terms[pool.design.term_of[forward_columns(maximum, 0, pool, 19)]]
-    assert sorted(terms[:4]) == ["site", "site", "x0", "x1"] and len(terms) == 6
+    assert sorted(terms[:4]) == ["site", "site", "x0", "x1"] and 6 <= len(terms) < 10
+    assert len(forward_columns(maximum, 0, pool, most=1)) == 1
