@@ -46,38 +46,23 @@ class Builder:
         if clash := set(model.params) & _DIMENSIONS:
             raise ValueError(f"PyMC needs {listing(clash)} as a dimension. Rename that parameter.")
         self.pilot = PilotFit.fit(self.candidates, progress)
-        self.base = self.pilot.maximum
-        at = [
-            self.base.population.coef_labels.index(label) for label in self.population.coef_labels
-        ]
+        self.base = base = self.pilot.maximum
+        population, names, near = self.population, self.population.names, base.point.approximation
+        at = [base.population.coef_labels.index(label) for label in population.coef_labels]
         # The standardised coefficients of `population`, and roughly their covariance.
-        self.coef = self.base.population.unpack(self.base.theta)[0][at]
-        information = -self.base.point.hessian[np.ix_(at, at)]
+        self.coef = base.population.unpack(base.theta)[0][at]
+        information, width = -base.point.hessian[np.ix_(at, at)], base.marginal.scales.width
         self.defaults = Defaults.around(
-            self.population,
-            model.starts[-1],
-            self.coef,
-            information,
-            np.diag(self.base.point.approximation.omega),
-            self.base.point.approximation.informed,
-            self.base.marginal.scales.width,
+            population, model.starts[-1], self.coef, information, near, width
         )
-        units = np.outer(*[self.population.by_coefficient(self.defaults.unit)] * 2)
+        units = np.outer(*[population.by_coefficient(self.defaults.unit)] * 2)
         eigenvalues, eigenvectors = np.linalg.eigh(np.eye(len(at)) + information * units)
         self.covariance = eigenvectors / np.abs(eigenvalues) @ eigenvectors.T * units
         # The coordinates that are sampled are standardised, unless a prior speaks of the raw ones.
-        self._stated = np.array(
-            [x in self._priors for x in self.population.coef_labels], dtype=bool
-        )
-        self.sampled = self.population.unstandardised(self._stated)
+        self._stated = np.array([x in self._priors for x in population.coef_labels], dtype=bool)
+        self.sampled = population.unstandardised(self._stated)
         self.searches: dict[int, SearchedParam] = {}
-        population, names = self.population, self.population.names
-        self._conditioned = Conditioned.from_fit(
-            self.base.point.approximation,
-            self.base.between_variance,
-            population.random,
-            population.pattern,
-        )
+        self._conditioned = Conditioned.from_fit(near, base.between_variance, population.subject)
         coords = {
             "subject": model.data.subjects,
             "obs": np.arange(model.data.n_obs),

@@ -133,11 +133,7 @@ class Collapsed:
 
     def _joining(self, support: list[int]) -> Array:
         """Pairs that are likely to join `support` together, and far less so one at a time."""
-        pool, explained, alone = (
-            self._given.pool,
-            self._gains(support)[1],
-            self.log_odds(support),
-        )
+        pool, explained, alone = (self._given.pool, self._gains(support)[1], self.log_odds(support))
         terms = np.flatnonzero((pool.design.widths == 1) & np.isfinite(alone))
         at, likeliest = pool.design.bounds[terms], terms[np.argsort(-alone[terms])[:_SCANNED]]
         found, values = [np.zeros((0, 2), dtype=int)], [np.zeros(0)]

@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from pmnlme.population.approximation import GaussianApproximation
 from pmnlme.population.population_model import PopulationModel
 from pmnlme.population.priors import SPREAD
 from pmnlme.runtime.arrays import Array
@@ -31,13 +32,11 @@ class Defaults:
         start: Array,
         coef: Array,
         information: Array,
-        between: Array,
-        informed: Array,
+        near: GaussianApproximation,
         width: Array,
     ) -> Self:
-        """From a fit's coefficients, their information and the variances `between` subjects.
+        """From a fit's coefficients, their information and its Gaussian approximation.
 
-        `informed` is the information that the average subject has on each parameter's mean.
         The unit is twice the spread between subjects, from random effects and covariates alike.
 
         A normal parameter has no scale or origin of its own, so all of its prior comes from the
@@ -54,12 +53,12 @@ class Defaults:
         guess[population.where("beta")] = 0
         trust = np.where(each(normal), 1, SPREAD**2 / (SPREAD**2 + error))
         coef = guess + trust * (coef - guess)
-        variance = between + population.by_param(coef**2, "beta")
+        variance = np.diag(near.omega) + population.by_param(coef**2, "beta")
         # The coefficients' errors show what correlated parameters cost. A typical value that is
         # held, or has a tight prior, shows nothing, so the subjects' own information is a floor.
         acts = each(np.eye(len(normal), dtype=bool))
         alone = np.where(acts, len(population.design) * error, 0).max(axis=1, initial=0)
-        alone = np.maximum(alone, 1 / informed)
+        alone = np.maximum(alone, 1 / near.informed)
         alone = np.where(np.isfinite(alone), alone, width**2)
         unit = 2 * np.sqrt(np.maximum(variance, np.where(normal, alone, 1 / 4)))
         return cls(population.by_param(coef, "typical"), SPREAD * np.where(normal, unit, 1), unit)

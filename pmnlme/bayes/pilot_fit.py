@@ -55,7 +55,5 @@ class PilotFit:
 
     def effects(self) -> dict[str, float]:
         """By label: typical working values at zero covariates, and effects per unit."""
-        population = self.maximum.population
-        return dict(
-            zip(population.labels, population.working_values(self.maximum.theta), strict=True)
-        )
+        population, theta = self.maximum.population, self.maximum.theta
+        return dict(zip(population.labels, population.working_values(theta), strict=True))

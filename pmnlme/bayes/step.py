@@ -182,10 +182,7 @@ class _Update:
         always, at = np.array([each[0] for each in mapped]), given.pool.design.columns(support)
         rest = mean[:, j] - always @ given.always - point[names["slab"]][at] @ given.pool.matrix[at]
         collapsed = Collapsed(
-            given,
-            gradient + weight * (reference[:, j] - rest),
-            weight,
-            self.pairs,
+            given, gradient + weight * (reference[:, j] - rest), weight, self.pairs
         )
         correction, before = collapsed.log_density(support, always, point[names["slab"]])
 

@@ -15,6 +15,7 @@ import pytensor.tensor as pt
 from pymc.distributions.transforms import Transform
 
 from pmnlme.population.approximation import GaussianApproximation
+from pmnlme.population.random_term import RandomTerm
 from pmnlme.runtime.arrays import Array
 
 
@@ -39,10 +40,9 @@ class Conditioned:
     pattern: Array
 
     @classmethod
-    def from_fit(
-        cls, near: GaussianApproximation, variance: Array, random: Array, pattern: Array
-    ) -> Self:
+    def from_fit(cls, near: GaussianApproximation, variance: Array, term: RandomTerm) -> Self:
         """From a fit's approximation, given a variance for each parameter."""
+        random, pattern = term.random, term.pattern
         there = near.moved(near.mean, np.diag(variance * np.diag(pattern)))
         variance = variance[random]
         share = np.nan_to_num(np.einsum("njj->nj", there.weight)[:, random] * variance).clip(

@@ -123,11 +123,7 @@ def bootstrap(
         light = model.without_candidates()
         jobs = [store.rng(at) for at in range(replicates)]
         results = store.run(
-            partial(_replicate, light, fit.point, kind),
-            jobs,
-            executor,
-            progress,
-            "Replicates",
+            partial(_replicate, light, fit.point, kind), jobs, executor, progress, "Replicates"
         )
     failures = {
         at: describe(each) for at, each in enumerate(results) if isinstance(each, Exception)

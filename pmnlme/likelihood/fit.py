@@ -44,14 +44,10 @@ def fit(
 
 def complete(model: Model, maximum: Maximum, run: Run) -> Fit:
     """Add standard errors, criteria and the subjects' own estimates to a maximum."""
-    population, point, sizes = (
-        maximum.population,
-        maximum.point,
-        (model.data.n_subjects, model.data.n_obs),
-    )
+    population, sizes = maximum.population, (model.data.n_subjects, model.data.n_obs)
     found, by_subjects = assess(model, maximum), informed_by_subjects(population)
     charged = {"informed_by": np.where(by_subjects, "subjects", "observations")}
-    conditional = Individuals.at(maximum.integrals, point.approximation.weight)
+    conditional = Individuals.at(maximum.integrals, maximum.point.approximation.weight)
     rivals = tuple(_describe_rival(each, found.table) for each in maximum.rivals or ())
     spread = (
         (conditional.mode - conditional.expected).std(axis=0, ddof=1)

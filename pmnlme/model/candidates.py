@@ -20,7 +20,7 @@ type Pair = tuple[int, int]  # a parameter, and one of the terms in its pool
 
 @dataclass(frozen=True, eq=False)
 class Candidates:
-    """A pool for each parameter under selection, and the reason for each candidate left out."""
+    """Each searched parameter's pool of candidates, and the reason for each one left out."""
 
     model: Model
     pools: Mapping[int, CandidateMatrix]

@@ -20,10 +20,7 @@ _RIDGE, _ROUNDING = 0.1, 1e-9
 
 def measure_scales(params: Mapping[str, Param], density: Density, at: Array) -> Scales:
     """Lengthen a move from `at` until it shifts the curve by more than the residual."""
-    sample, per_subject = (
-        density.take(sample_subjects(density.rows)),
-        density.rows.counts.mean(),
-    )
+    sample, per_subject = (density.take(sample_subjects(density.rows)), density.rows.counts.mean())
     free = np.array([param.transform == "identity" for param in params.values()])
     ladder = 4.0 ** (np.arange(-8, 7) if free.any() else np.arange(-6, 1))
     # A transformed parameter has no unit, so its ladder ends at 1.

@@ -69,9 +69,7 @@ def checks(result: Any) -> xr.Dataset:
         return (
             observations(model.data)
             .rename(subject="label")
-            .assign(
-                {name: ("obs", column) for name, column in by_obs.items()},
-            )
+            .assign({name: ("obs", column) for name, column in by_obs.items()})
             .assign(
                 simulated=(("replicate", "obs"), kept),
                 eta=(("subject", "param"), found.eta[:, model.population().random]),
