@@ -2,7 +2,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from scipy.linalg import orth
 from scipy.special import betaln, comb
 
 import pmnlme as nl
@@ -10,8 +9,6 @@ from benchmarks import reference
 from benchmarks.designs import line, logistic_design, two_parameter_design
 from examples import amikacin_like
 from pmnlme.likelihood.maximum import Maximum
-from pmnlme.model.candidates import Candidates
-from pmnlme.selection.ridge import SampleSpace
 from tests.helpers import QUIET, estimates, fit, linear, linear_model
 
 TRUE = {"midpoint": ["x1", "x2", "x3"]}
@@ -19,29 +16,6 @@ TRUE = {"midpoint": ["x1", "x2", "x3"]}
 
 def on_intercept(table, x, **options):
     return linear_model(table, x, candidates={"a": x.columns}, **options)
-
-
-@pytest.mark.parametrize("q", [12, 90])
-def test_sample_space_solve_matches_a_dense_one(q):
-    rng, (table, x) = np.random.default_rng(q), linear(0, q=q)
-    pool = Candidates.prepare(on_intercept(table, x), None).pools[0]
-    always = orth(np.column_stack([np.ones(30), rng.standard_normal(30)]))
-    target, noise, spike, wide, extra = (
-        rng.standard_normal((2, 30)),
-        np.array([0.5, 2]),
-        np.array([1e-3, 0.05]),
-        np.array([1, 7]),
-        rng.random((2, 2)),
-    )
-    beta, _ = SampleSpace(pool, always).solve(target, noise, spike, wide, extra)
-    design = np.column_stack([pool.matrix.T, always]).astype(float)
-    for run in range(2):
-        variance = np.append(np.full(q, spike[run]), [np.inf, np.inf])
-        variance[wide] += extra[run]
-        dense = np.linalg.solve(
-            design.T @ design + np.diag(noise[run] / variance), design.T @ target[run]
-        )
-        np.testing.assert_allclose(beta[run], dense[:q], atol=1e-5)
 
 
 @pytest.mark.parametrize("search", [True, False])

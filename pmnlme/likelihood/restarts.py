@@ -169,5 +169,5 @@ def _unmoved(marginal: MarginalLikelihood, point: Point, theta: Array) -> Gaussi
     """The point's surrogate as if made at `theta`, since a jump says nothing of the slope."""
     near, population = point.approximation, marginal.population
     return GaussianApproximation(
-        population.mean(population.unpack(theta)[0]), near.omega, near.slope, near.weight
+        population.mean(population.unpack(theta)[0]), near.omega, near.gradient, near.weight
     )

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -89,20 +88,6 @@ def trace_curve(
     return curve
 
 
-def trace_logp(
-    residual: ObservationModel,
-    inputs: Inputs,
-    y: Any,
-    curve: Any,
-    values: Mapping[str, Any],
-    rows: Rows,
-) -> TensorVariable:
-    """The log-probability of each observation, with only the censoring terms that `rows` need."""
-    side = inputs["censored"][:, None] if rows.censored.any() else None
-    limit = inputs["limit"][:, None] if np.isfinite(rows.limit).any() else None
-    return residual.censored_logp(y, side, limit, curve, values)
-
-
 @dataclass(frozen=True, eq=False)
 class Graph:
     """A function of ``phi`` (param, subject, column) and of the named data arrays."""
@@ -137,7 +122,7 @@ class Graphs:
         self._curve = trace_curve(template, inputs, natural, rows)
         values = {name: natural[name] for name in residual.params}
         y = inputs["response"][:, None]
-        self._logp = trace_logp(residual, inputs, y, self._curve, values, rows)
+        self._logp = residual.log_density(rows, inputs, y, self._curve, values)
         self.curve = self._freeze([self._curve])
         # The zeros to add onto are an input, as making them in the graph takes seconds to compile.
         zeros = pt.dmatrix("zeros")
@@ -171,14 +156,7 @@ class Graphs:
             jacobian, scores = grad(curve, own), grad(self._logp, [curve, *values.values()])
         except NullTypeGradError:
             return self._freeze([self._logp * np.nan] * (2 * len(natural)))
-        roots = scores
-        if hasattr(residual, "_sd"):
-            sd = residual._sd(curve, values)
-            by_f, *by_sigma = (
-                np.sqrt(2) * each / sd for each in grad(sd, [curve, *values.values()])
-            )
-            location = 1 / (sd * curve) if residual.name == "lognormal" else 1 / sd
-            roots = [pt.sqrt(location**2 + by_f**2), *by_sigma]
+        roots = residual.information_root(curve, values, grad) or scores
         subject = self._inputs["subject"]
         chain = [
             grad(each, [x])[0][subject]

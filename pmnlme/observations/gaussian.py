@@ -53,6 +53,13 @@ class Gaussian(ObservationModel):
         terms = [sigma * abs(f) if key == "sigma_prop" else sigma for key, sigma in values.items()]
         return sum(terms[1:], terms[0])
 
+    def information_root(self, f: Any, values: Values, grad: Any) -> list[Any]:
+        """A normal's information is ``(d mean ** 2 + 2 d sd ** 2) / sd ** 2``."""
+        sd = self._sd(f, values)
+        by_f, *by_sigma = (np.sqrt(2) * each / sd for each in grad(sd, [f, *values.values()]))
+        location = 1 / (sd * f) if self.name == "lognormal" else 1 / sd
+        return [pt.sqrt(location**2 + by_f**2), *by_sigma]
+
     def weighted(self, y: Any, f: Any, values: Values, log: Any = np.log) -> Any:
         """The errors in units of their standard deviation."""
         error = log(y) - log(f) if self.name == "lognormal" else y - f

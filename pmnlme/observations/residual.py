@@ -40,6 +40,14 @@ class ObservationModel(ABC):
     def guess(self, y: Array, f: Array) -> Values:
         """Rough parameters for each column of predictions."""
 
+    def information_root(self, f: Any, values: Values, grad: Any) -> list[Any] | None:
+        """Roots of the expected information about `f` and each parameter, if it has a closed form.
+
+        `grad(of, by)` differentiates row by row. Without it the gradients stand in (Berndt, Hall,
+        Hall and Hausman 1974).
+        """
+        return None
+
     def values(self, phi: Array) -> Values:
         """Its parameters by name, from working values (..., param) of which they are the last."""
         return {
@@ -97,17 +105,12 @@ class ObservationModel(ABC):
 
     def log_density(self, rows: Rows, inputs: Values, y: Any, f: Any, values: Values) -> Any:
         """The log-probability (row, set), with only the censoring terms that `rows` need."""
-        side = inputs["censored"][:, None] if rows.censored.any() else None
-        limit = inputs["limit"][:, None] if np.isfinite(rows.limit).any() else None
-        return self.censored_logp(y, side, limit, f, values)
-
-    def censored_logp(self, y: Any, side: Any, limit: Any, f: Any, values: Values) -> Any:
-        """The log-probability of each row; `side` and `limit` are None where the data have none."""
         exact = self.logp(y, f, values)
-        if side is None:
+        if not rows.censored.any():
             return exact
+        side, limit = inputs["censored"][:, None], inputs["limit"][:, None]
         tail = self.log_tail(y, side, f, values)
-        if limit is not None:
+        if np.isfinite(rows.limit).any():
             # Placeholders keep the unused branches, and so the gradient, finite.
             bounded = ~pt.isinf(limit)
             beyond = self.log_tail(pt.where(bounded, limit, y), side, f, values)

@@ -104,11 +104,6 @@ class GaussianApproximation:
         """How much the average subject says about each parameter's mean."""
         return np.nan_to_num(np.abs(np.einsum("njj->nj", self.weight)).mean(axis=0))
 
-    @property
-    def slope(self) -> Array:
-        """Another name for `gradient`."""
-        return self.gradient
-
     def along(self, param: int, least: float) -> tuple[Array, Array]:
         """One parameter's gradients and weights, the latter at `least` a share of their mean."""
         weight = np.nan_to_num(self.weight[:, param, param])

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import numba
 import numpy as np
@@ -33,7 +33,7 @@ def _lower(inputs: Sequence[Any], outputs: Sequence[Any], keep: bool) -> Any:
     """The bare Numba function of a graph, which holds no state, so threads can share it."""
     from pytensor.link.numba.dispatch.basic import numba_funcify
 
-    numba_funcify.register(NumbaOp, lambda op, **_: _routine(type(op)))
+    numba_funcify.register(NumbaOp, lambda op, **_: _routine(op))
     # With fast maths, fresh and cached code round differently, and a seed would not repeat.
     with _LOCK, pytensor.config.change_flags(numba__fastmath=False, numba__cache=keep):
         results = [pytensor.Out(each, borrow=True) for each in outputs]
@@ -44,13 +44,13 @@ def _lower(inputs: Sequence[Any], outputs: Sequence[Any], keep: bool) -> Any:
 
 
 def _on_demand(
-    name: str, count: int, key: str, build: Callable[[], tuple[Any, Any]], share: bool
+    name: str, sizes: Sequence[int], key: str, build: Callable[[], tuple[Any, Any]], share: bool
 ) -> Any:
     """A Numba function that is kept on disk under `key`, and built only if it is not there.
 
     PyTensor's own cache is found only after a graph has been rewritten, which would take most of
     the time from starting Python to a first fit. With `share` its parts are kept too, for other
-    graphs.
+    graphs. `sizes` holds each argument's number of fields, or 0 if it is no tuple.
     """
 
     class Names(dict[str, Any]):
@@ -63,8 +63,13 @@ def _on_demand(
             self[wanted] = numba.njit(whole, no_cpython_wrapper=True, no_cfunc_wrapper=True)
             return self[wanted]
 
-    arguments = ", ".join(f"x{at}" for at in range(count))
-    source, key = f"def {name}({arguments}): return graph({arguments})", _digest(_source_key(), key)
+    given = ", ".join(f"x{at}" for at in range(len(sizes)))
+    passed = ", ".join(
+        x
+        for at, size in enumerate(sizes)
+        for x in [f"x{at}[{k}]" for k in range(size)] or [f"x{at}"]
+    )
+    source, key = f"def {name}({given}): return graph({passed})", _digest(_source_key(), key)
     stub = compile_numba_function_src(source, name, Names(__name__=__name__), cache_key=key)
     return numba.njit(stub, cache=True)
 
@@ -79,7 +84,7 @@ def compile_graph(frozen: FrozenFunctionGraph) -> Callable[..., Any]:
 
     if (key := _graph_key(frozen)) is None:
         return _lower(*build(), keep=True)
-    return _on_demand("curve", len(frozen.inputs), key, build, share=True)
+    return _on_demand("curve", [0] * len(frozen.inputs), key, build, share=True)
 
 
 @lru_cache(maxsize=256)
@@ -96,24 +101,29 @@ def interpret_graph(frozen: FrozenFunctionGraph) -> Callable[..., Any]:
     return run
 
 
-def kernel(**shapes: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function of PyTensor variables into one of arrays, once on a machine.
 
-    Each argument's shape is its axes' names, with 1 for an axis that broadcasts, as in
-    ``"param 1 subject"``, and any dtype after a colon. The machine code is found again by the
-    source that it was made from, so a later process does not even build the graph.
+    Each argument is annotated as ``Annotated[Any, "param 1 subject"]``: the names of its axes,
+    with 1 for one that broadcasts, and any dtype after a colon. It may also be a named tuple of
+    such fields. The function returns a flat list.
     """
+    hints = get_type_hints(function, include_extras=True)
+    kinds = [hints[name] for name in inspect.signature(function).parameters]
+    fields = [
+        get_type_hints(x, include_extras=True) if hasattr(x, "_fields") else None for x in kinds
+    ]
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        names = list(inspect.signature(function).parameters)
+    def build() -> tuple[Any, Any]:
+        arguments = [
+            kind(*map(_variable, own.values())) if own else _variable(kind)
+            for kind, own in zip(kinds, fields, strict=True)
+        ]
+        flat = [x for each in arguments for x in (each if isinstance(each, tuple) else [each])]
+        return flat, function(*arguments)
 
-        def build() -> tuple[Any, Any]:
-            inputs = [_variable(name, shapes[name]) for name in names]
-            return inputs, function(*inputs)
-
-        return _on_demand(function.__name__, len(names), function.__module__, build, share=False)
-
-    return decorate
+    name = f"{function.__module__}.{function.__name__}"
+    return _on_demand(function.__name__, [len(x or ()) for x in fields], name, build, share=False)
 
 
 class NumbaOp(Op):
@@ -132,16 +142,17 @@ class NumbaOp(Op):
 
 
 @cache
-def _routine(kind: type[NumbaOp]) -> Any:
+def _routine(op: NumbaOp) -> Any:
+    kind = type(op)
     return numba.njit(
         [kind.signature], error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
     )(kind.routine)
 
 
-def _variable(name: str, description: str) -> Any:
-    axes, _, dtype = description.partition(":")
+def _variable(kind: Any) -> Any:
+    axes, _, dtype = kind.__metadata__[0].partition(":")
     shape = tuple(1 if axis == "1" else None for axis in axes.split())
-    return pt.tensor(name, dtype=dtype or "float64", shape=shape)
+    return pt.tensor(dtype=dtype or "float64", shape=shape)
 
 
 def _digest(*parts: Any) -> str:

@@ -5,7 +5,7 @@ and factorisations call LAPACK for each subject, which at these sizes runs ten t
 they take half a minute to compile where these take two seconds.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import numba
 import numpy as np
@@ -14,6 +14,15 @@ from pytensor.graph import Apply
 
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.compiler import NumbaOp
+
+# The shapes of a kernel's arguments. A 1 is an axis that broadcasts.
+Number = Annotated[Any, "1 1 1"]
+Vector = Annotated[Any, "row 1 1"]  # one for all subjects
+Matrix = Annotated[Any, "row column 1"]
+Vectors = Annotated[Any, "row 1 subject"]  # one for each subject
+Matrices = Annotated[Any, "row column subject"]
+Draws = Annotated[Any, "row chain subject"]  # a vector for each chain of each subject
+PerChain = Annotated[Any, "1 chain subject"]
 
 _ARRAY, _INDEX = (
     numba.types.Array(kind, ndim, "C", readonly=True)

@@ -6,117 +6,174 @@ Scoring uses the information that is really there. The Cholesky factor of Omega 
 keeps Omega positive, and a variance of any size can shrink or grow by the same factor in a step.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import numpy as np
 import pytensor.tensor as pt
 
+from pmnlme.model.log_prior import Bounds
+from pmnlme.population.population_model import PopulationModel
+from pmnlme.population.scales import Scales
+from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.compiler import kernel
-from pmnlme.saem.algebra import cholesky, product
+from pmnlme.saem.algebra import Matrices, Matrix, Number, Vector, cholesky, product
+from pmnlme.saem.statistics import Conditional
 
-_NUMBER, _VECTOR, _MATRIX = "1 1 1", "entry 1 1", "entry entry 1"
-_EACH = "effect effect subject"
-_PICK = "entry effect 1"
+# The most by which a standard deviation changes in a step, the residual's too. Falling slowly from
+# a wide start anneals the run.
+_COOLING = 0.25
+
+type Prior = Callable[[Array], tuple[Array, Array, Bounds | None]]  # gradient and Hessian in theta
 
 
-@kernel(
-    slope="param 1 subject",
-    weight="param param subject",
-    centre="effect 1 subject",
-    covariance=_EACH,
-    excess="effect effect 1",
-    design="param entry subject",
-    rows=_PICK,
-    columns=_PICK,
-    identity="effect effect 1",
-    ones="effect 1 1",
-    same=_MATRIX,
-)
-def scores(
-    slope: Any,
-    weight: Any,
-    centre: Any,
-    covariance: Any,
-    excess: Any,
-    design: Any,
-    rows: Any,
-    columns: Any,
-    identity: Any,
-    ones: Any,
-    same: Any,
-) -> list[Any]:
-    """The score and information of the coefficients, then those of the free entries of E.
+class Block(NamedTuple):
+    """The coefficients, or the free entries of E: the prior's terms, and the longest step."""
 
-    For the coefficients they are ``sum X' slope`` and ``sum X' weight X``. With W = I - C, entry
-    jk has the score ``sum (E[z z'] - I)_jk``, and the information ``sum W_jl W_km + W_jm W_kl``
-    with entry lm. `rows` and `columns` pick each entry's j and k.
+    score: Vector
+    information: Matrix
+    radius: Vector
+    identity: Matrix
+    ones: Vector
+
+
+class Layout(NamedTuple):
+    """X (param, coefficient, subject), and the matrices that pick each entry's row and column."""
+
+    design: Matrices
+    rows: Matrix
+    columns: Matrix
+    identity: Matrix
+    ones: Vector
+    least: Vector  # see `maximize`; 0 off the diagonal
+
+
+def _scoring_step(score: Any, information: Any, block: Block, trust: Any) -> tuple[Any, Any]:
+    """``information^-1 score`` within `trust` times the radius, and the damped information.
+
+    Only an entry that asks for more than its radius is damped, so a variance on its way to zero
+    does not hold the others back.
     """
-    explained = identity - covariance
-    by_row, by_column = product(rows, explained), product(columns, explained)
-    across = [
-        product(one, other, "right") for one in (rows, columns) for other in (by_row, by_column)
-    ]
-    second = product(centre, centre, "right", total=True, onto=excess)
-    second = product(identity, explained, total=True, onto=second, sign=-1)
-    # The excess is symmetric only on average.
-    picked = (product(rows, second) * columns + product(columns, second) * rows) / 2
-    return [
-        product(design, slope, "left", total=True),
-        product(design, product(weight, design), "left", total=True),
-        product(picked, ones),
-        product(same, across[0] * across[3] + across[1] * across[2], total=True),
-    ]
-
-
-@kernel(score=_VECTOR, information=_MATRIX, radius=_VECTOR, identity=_MATRIX, ones=_VECTOR)
-def scoring_step(score: Any, information: Any, radius: Any, identity: Any, ones: Any) -> list[Any]:
-    """``information^-1 score``, damped so that no entry moves by more than its `radius`.
-
-    Also returns the damped information. Only an entry that asks for more than its radius is
-    damped, so a variance on its way to zero does not hold the others back.
-    """
-    own = product(information * identity, ones)
+    radius, own = trust * block.radius, product(information * block.identity, block.ones)
     damping = pt.maximum(pt.abs(score) / radius - own, 0) + 0.005 / radius**2 + 1e-12 * own
-    information += identity * damping
+    information += block.identity * damping
     inverse = cholesky(information)[1]
     step = product(inverse, product(inverse, score), "left")
     length = pt.sqrt(product(step / radius, step / radius, "left"))
-    return [pt.clip(step / pt.maximum(length / 2, 1), -radius, radius), information]
+    return pt.clip(step / pt.maximum(length / 2, 1), -radius, radius), information
 
 
-@kernel(
-    z="effect chain subject",
-    proposed="effect 1 subject",
-    centre="effect 1 subject",
-    factor=_EACH,
-    inverse=_EACH,
-    pull="effect param subject",
-    shift="param 1 subject",
-    expansion="effect effect 1",
-    gain=_NUMBER,
-)
-def follow(
-    z: Any,
-    proposed: Any,
-    centre: Any,
-    factor: Any,
-    inverse: Any,
-    pull: Any,
-    shift: Any,
-    expansion: Any,
-    gain: Any,
+@kernel
+def maximize(
+    found: Conditional, excess: Matrix, layout: Layout, coef: Block, entries: Block, trust: Number
 ) -> list[Any]:
-    """The `Chains` and conditional means, once the means have moved by `shift` and chol by `expansion`.
+    """The step and information of the coefficients, then those of the free entries of E.
 
-    The chains move as the conditional means do, so they need no time to catch up. The centre of
-    the proposals follows only by `gain`: one that leant on the latest draw would bias the next.
+    The coefficients have the score ``sum X' gradient`` and the information ``sum X' weight X``.
+    With W = I - C, entry jk has the score ``sum (E[z z'] - I)_jk``, and the information
+    ``sum W_jl W_km + W_jm W_kl`` with entry lm. ``sum W_jj`` stays above `least`, where the data
+    can just feel the effect, or it could never grow back.
     """
-    proposed += gain * (centre - proposed)
-    root = cholesky(product(expansion, expansion, "left"))[1]
-    undo = product(product(root, root, "left"), expansion, "right")
-    after = [product(undo, product(pull, shift, onto=x, sign=-1)) for x in (proposed, centre)]
-    return [
-        product(factor, z - proposed, "left"),
-        after[0],
-        product(undo, inverse, "right"),
-        after[1],
-    ]
+    design, rows, columns, identity, ones, least = layout
+    first = _scoring_step(
+        product(design, found.gradient, "left", total=True, onto=coef.score),
+        product(design, product(found.weight, design), "left", total=True, onto=coef.information),
+        coef,
+        trust,
+    )
+    explained = identity - found.covariance
+    felt = product(identity, explained, total=True)
+    moment = product(found.centre, found.centre, "right", total=True, onto=excess) - felt
+    # The excess is symmetric only on average.
+    picked = (product(rows, moment) * columns + product(columns, moment) * rows) / 2
+    by_row, by_column = product(rows, explained), product(columns, explained)
+    jl, jm, kl, km = (product(x, y, "right") for x in (rows, columns) for y in (by_row, by_column))
+    step, information = _scoring_step(
+        product(picked, ones, onto=entries.score),
+        product(entries.identity, jl * km + jm * kl, total=True, onto=entries.information),
+        entries,
+        trust,
+    )
+    floor = pt.sqrt(least / pt.maximum(product(rows, product(felt * identity, ones)), 1e-12)) - 1
+    return [*first, pt.maximum(step, pt.minimum(floor, _COOLING)), information]
+
+
+class Scoring:
+    """Hands a population model and its priors to `maximize`, and takes the step that it returns."""
+
+    def __init__(self, population: PopulationModel, scales: Scales, residual: Array) -> None:
+        """`residual` marks the parameters of the observation model."""
+        self._population, self._count = population, len(population.owner)
+        moves, width = population.theta_directions(scales)
+        self._moves = moves[: self._count, : self._count]
+        design = population.loading.T[:, None] * population.design @ self._moves
+        rows, columns = population.entries
+        self._entries = rows, columns = np.searchsorted(population.random, rows), columns
+        identity = np.eye(max(len(population.random), 1))[..., None]
+        least = 0.1 * np.sqrt(len(population.design)) * (rows == columns)[:, None, None]
+        self._layout = Layout(
+            np.ascontiguousarray(design.swapaxes(1, 2)),
+            identity[rows],
+            identity[columns],
+            identity,
+            np.ones((len(identity), 1, 1)),
+            least,
+        )
+        radius = np.where(residual[population.owner], _COOLING, width[: self._count] / 2)
+        self._blocks = [_block(radius), _block(np.full(len(rows), _COOLING))]
+
+    def step(
+        self, theta: Array, found: Conditional, excess: Array, trust: float, prior: Prior | None
+    ) -> tuple[Array, Array]:
+        """The step in the coefficients and in the entries of E, and its information."""
+        layout, blocks, bounds, count = self._layout, self._blocks, None, self._count
+        if prior is not None or self._population.held_omega.any():
+            blocks, bounds = self._with_prior(theta, prior)
+            free = np.diagonal(blocks[1].information).T[..., None] == 0
+            layout = layout._replace(least=layout.least * free)
+        coef, first, entries, second = maximize(
+            found, excess, layout, *blocks, np.full((1, 1, 1), trust)
+        )
+        step, information = np.append(coef, entries), np.zeros((len(theta),) * 2)
+        information[:count, :count], information[count:, count:] = first[..., 0], second[..., 0]
+        return (step if bounds is None else bounds.nearest(step, information)), information
+
+    def _with_prior(self, theta: Array, prior: Prior | None) -> tuple[list[Block], Bounds | None]:
+        """The priors' scores and curvatures, and a curvature that holds a standard deviation."""
+        population, (rows, columns), count = self._population, self._entries, self._count
+        moves, chol = np.zeros((len(theta),) * 2), population.unpack(theta)[1]
+        gradient, hessian, bounds = prior(theta) if prior else (0 * theta, 0 * moves, None)
+        moves[:count, :count] = self._moves
+        moves[count:, count:] = chol[population.entries[0]][:, rows] * (columns[:, None] == columns)
+        score, information = gradient @ moves, -moves.T @ hessian @ moves
+        for j in np.flatnonzero(population.held_omega):
+            along = (theta[count:] * (population.entries[0] == j)) @ moves[count:]
+            along /= population.held_omega[j] ** 2
+            information += 1e3 * len(population.design) * np.outer(along, along)
+        # A prior that curves upward there still must not turn the step around.
+        return [
+            Block(score[at, None, None], _magnitude(information[at, at])[..., None], *block[2:])
+            for block, at in zip(self._blocks, (slice(count), slice(count, None)), strict=True)
+        ], bounds and Bounds(bounds.normals @ moves, bounds.slack)
+
+    def take(self, step: Array, coef: Array, chol: Array) -> tuple[Array, Array, Array, Array]:
+        """The new coefficients and factor, the shift in the subjects' means, and ``I + E``."""
+        expansion, own = self._layout.identity.copy(), step[: self._count]
+        expansion[*self._entries, 0] += step[self._count :]
+        chol, held = chol @ expansion[..., 0], self._population.held_omega
+        for j in np.flatnonzero(held):
+            chol[j] *= held[j] / np.linalg.norm(chol[j])
+        return coef + self._moves @ own, chol, (own @ self._layout.design)[:, None], expansion
+
+
+def _block(radius: Array) -> Block:
+    identity, ones = np.eye(len(radius))[..., None], np.ones((len(radius), 1, 1))
+    return Block(0 * ones, 0 * identity, radius[:, None, None], identity, ones)
+
+
+def _magnitude(matrix: Array) -> Array:
+    """A symmetric matrix with its eigenvalues made positive."""
+    if not matrix.any():
+        return np.zeros(matrix.shape)
+    eigenvalues, eigenvectors = np.linalg.eigh(matrix)
+    return eigenvectors * np.abs(eigenvalues) @ eigenvectors.T

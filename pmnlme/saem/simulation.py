@@ -7,7 +7,7 @@ where it is poor. Arrays have the axes (effect or param, chain, subject).
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
@@ -15,27 +15,45 @@ import pytensor.tensor as pt
 from pmnlme.model.evaluator import Density
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.compiler import kernel
-from pmnlme.saem.algebra import product
+from pmnlme.saem.algebra import (
+    Draws,
+    Matrices,
+    Matrix,
+    Number,
+    PerChain,
+    Vectors,
+    cholesky,
+    product,
+)
+from pmnlme.saem.statistics import Conditional
 
 _FREEDOM = 5.0  # of the Student draw, whose tails let a chain come home from far away
-_DRAWS, _ROW, _NUMBER = "effect chain subject", "1 chain subject", "1 1 1"
 _BLOCK = 8  # iterations whose random numbers are drawn at once
 
 
 class Chains(NamedTuple):
     """Where the chains are, and the approximation that they are measured from."""
 
-    u: Array
-    centre: Array
-    root: Array
+    u: Draws
+    centre: Vectors
+    root: Matrices
 
 
 class Move(NamedTuple):
     """The proposal ``keep u + noise``, and the log of the uniform number that decides it."""
 
-    keep: Array
-    noise: Array
-    threshold: Array
+    keep: Number
+    noise: Draws
+    threshold: PerChain
+
+
+class Position(NamedTuple):
+    """A value of u, with what the Metropolis-Hastings ratio needs: u'u, z'z and log p(y | phi)."""
+
+    u: Draws
+    uu: PerChain
+    zz: PerChain
+    loglik: PerChain
 
 
 def random_moves(
@@ -55,72 +73,61 @@ def random_moves(
             yield list(map(Move, keep, noise[:, at], thresholds[:, at]))
 
 
-@kernel(
-    u=_DRAWS,
-    keep=_NUMBER,
-    noise=_DRAWS,
-    centre="effect 1 subject",
-    root="effect effect subject",
-    mean="param 1 subject",
-    chol="param effect 1",
-    ones="1 effect 1",
-)
+@kernel
 def propose(
-    u: Any, keep: Any, noise: Any, centre: Any, root: Any, mean: Any, chol: Any, ones: Any
+    chains: Chains, move: Move, mean: Vectors, chol: Matrix, ones: Annotated[Any, "1 effect 1"]
 ) -> list[Any]:
-    """The proposed u with its squared length, that of its z, and its z and phi."""
-    u = keep * u + noise
-    z = product(root, u, onto=centre)
+    """The proposed u, u'u, z'z, z and phi."""
+    u = move.keep * chains.u + move.noise
+    z = product(chains.root, u, onto=chains.centre)
     return [u, product(ones, u * u), product(ones, z * z), z, product(chol, z, onto=mean)]
 
 
-@kernel(
-    u=_DRAWS,
-    new_u=_DRAWS,
-    size=_NUMBER,
-    keep=_NUMBER,
-    **dict.fromkeys(["uu", "zz", "loglik", "new_uu", "new_zz", "new_loglik", "threshold"], _ROW),
-)
-def accept(
-    u: Any,
-    uu: Any,
-    zz: Any,
-    loglik: Any,
-    new_u: Any,
-    new_uu: Any,
-    new_zz: Any,
-    new_loglik: Any,
-    keep: Any,
-    threshold: Any,
-    size: Any,
-) -> list[Any]:
+@kernel
+def accept(old: Position, new: Position, move: Move, size: Number) -> list[Any]:
     """Keep each proposal whose Metropolis-Hastings ratio passes its threshold.
 
-    The target is ``p(y | phi) exp(-z'z / 2)``. An independent draw has the density
-    ``(freedom + u'u) ** (-(freedom + size) / 2)``; a walk is symmetric.
+    The target is ``p(y | phi) exp(-z'z / 2)``. An independent draw of `size` effects has the
+    density ``(freedom + u'u) ** (-(freedom + size) / 2)``; a walk is symmetric.
     """
-    hastings = (1 - keep) * (_FREEDOM + size) / 2 * pt.log((_FREEDOM + new_uu) / (_FREEDOM + uu))
-    accepted = new_loglik - loglik - (new_zz - zz) / 2 + hastings > threshold
-    pairs = (new_u, u), (new_uu, uu), (new_zz, zz), (new_loglik, loglik)
-    return [pt.where(accepted, new, old) for new, old in pairs]
+    hastings = (_FREEDOM + size) / 2 * pt.log((_FREEDOM + new.uu) / (_FREEDOM + old.uu))
+    ratio = new.loglik - old.loglik - (new.zz - old.zz) / 2 + (1 - move.keep) * hastings
+    return [pt.where(ratio > move.threshold, x, y) for x, y in zip(new, old, strict=True)]
 
 
 def simulate(
     density: Density, chains: Chains, mean: Array, chol: Array, moves: list[Move]
 ) -> tuple[Array, Array, Array]:
     """The chains' z, phi and log-likelihoods after these moves."""
-    count = len(chains.u)
-    place, size = (
-        (*chains[1:], mean, chol, np.ones((1, count, 1))),
-        np.full((1, 1, 1), float(count)),
+    u, centre, root = chains
+    place, size = (mean, chol, np.ones((1, len(u), 1))), np.full((1, 1, 1), float(len(u)))
+
+    def reach(u: Array, move: Move) -> Position:
+        u, uu, zz, _, phi = propose(Chains(u, centre, root), move, *place)
+        return Position(u, uu, zz, np.ascontiguousarray(density(phi.swapaxes(1, 2)).T[None]))
+
+    stay = Move(np.ones((1, 1, 1)), np.zeros(u.shape), moves[0].threshold)
+    at = reach(u, stay)
+    for move in moves:
+        at = Position(*accept(at, reach(at.u, move), move, size))
+    z, phi = propose(Chains(at.u, centre, root), stay, *place)[3:]
+    return z, phi, at.loglik
+
+
+@kernel
+def follow(
+    z: Draws, proposed: Vectors, found: Conditional, shift: Vectors, expansion: Matrix, gain: Number
+) -> list[Any]:
+    """The `Chains` and conditional means, once the means move by `shift` and chol by `expansion`.
+
+    The chains move as the conditional means do, so they need no time to catch up. The centre of
+    the proposals follows only by `gain`: one that leant on the latest draw would bias the next.
+    """
+    proposed += gain * (found.centre - proposed)
+    root = cholesky(product(expansion, expansion, "left"))[1]
+    undo = product(product(root, root, "left"), expansion, "right")
+    new_proposed, new_centre = (
+        product(undo, product(found.pull, shift, onto=x, sign=-1)) for x in (proposed, found.centre)
     )
-
-    def evaluate(u: Array, keep: Array, noise: Array) -> tuple[Array, ...]:
-        *found, _, phi = propose(u, keep, noise, *place)
-        return *found, np.ascontiguousarray(density(phi.swapaxes(1, 2)).T[None])
-
-    stay = np.ones((1, 1, 1)), np.zeros(chains.u.shape)
-    state = evaluate(chains.u, *stay)
-    for keep, noise, threshold in moves:
-        state = accept(*state, *evaluate(state[0], keep, noise), keep, threshold, size)
-    return *propose(state[0], *stay, *place)[3:], state[3]
+    u = product(found.factor, z - proposed, "left")
+    return [u, new_proposed, product(undo, found.inverse, "right"), new_centre]

@@ -7,7 +7,7 @@ regression of the subjects' conditional means with the penalties ``(1 - p) / spi
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import pytensor.tensor as pt
@@ -20,6 +20,10 @@ from pmnlme.runtime.arrays import Array, chunks
 from pmnlme.runtime.compiler import kernel
 
 _WIDE = 0.01  # below this probability a column's prior variance is taken as the spike's
+
+_Scalar = Annotated[Any, "1"]
+_Vector = Annotated[Any, "row"]
+_Matrix = Annotated[Any, "row column"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,8 @@ class SampleSpace:
 
         if subjects <= count:
             blocks = (matrix[part].astype(float) for part in chunks(count, subjects))
-            values, vectors = np.linalg.eigh(project(project(sum(x.T @ x for x in blocks)).T))
+            gram = sum((x.T @ x for x in blocks), np.zeros((subjects, subjects)))
+            values, vectors = np.linalg.eigh(project(project(gram).T))
         else:
             columns = project(matrix.astype(float))
             values, vectors = np.linalg.eigh(columns @ columns.T)
@@ -62,9 +67,9 @@ class SampleSpace:
         return beta, design @ beta
 
 
-@kernel(beta="column", stated="column", shared="column", rate="1", spike="1", slab="1")
+@kernel
 def slab_probabilities(
-    beta: Any, stated: Any, shared: Any, rate: Any, spike: Any, slab: Any
+    beta: _Vector, stated: _Vector, shared: _Vector, rate: _Scalar, spike: _Scalar, slab: _Scalar
 ) -> list[Any]:
     """Each column's p and its prior variance beyond the spike's; and the sum of p where `shared`.
 
@@ -76,27 +81,17 @@ def slab_probabilities(
     return [chance, extra, pt.dot(chance, shared)]
 
 
-@kernel(
-    target="subject",
-    noise="1",
-    spike="1",
-    wide="wide subject",
-    extra="wide",
-    identity="wide wide",
-    matrix="column subject:float32",
-    eigenvalues="rank",
-    eigenvectors="subject rank",
-)
+@kernel
 def ridge(
-    target: Any,
-    noise: Any,
-    spike: Any,
-    wide: Any,
-    extra: Any,
-    identity: Any,
-    matrix: Any,
-    eigenvalues: Any,
-    eigenvectors: Any,
+    target: _Vector,
+    noise: _Scalar,
+    spike: _Scalar,
+    wide: _Matrix,
+    extra: _Vector,
+    identity: _Matrix,
+    matrix: Annotated[Any, "column subject:float32"],
+    eigenvalues: _Vector,
+    eigenvectors: _Matrix,
 ) -> list[Any]:
     """``beta = D X' (noise I + X D X')^-1 target``, by Woodbury's identity, and the fitted values.
 
@@ -202,7 +197,7 @@ class SpikeAndSlab:
         return settled
 
     def omega_prior(self, theta: Array) -> tuple[Array, Array, None]:
-        """The derivatives of ``-(3 log det Omega + tr(S Omega^-1)) / 2``, which keeps it off zero."""
+        """Derivatives of ``-(3 log det Omega + tr(S Omega^-1)) / 2``, which keeps it off zero."""
         population = self._population
         chol, random = population.unpack(theta)[1], population.random
         whiten, slope = np.linalg.inv(chol[random]), np.zeros(chol.shape)

@@ -11,83 +11,129 @@ for a Gaussian likelihood it has no Monte Carlo error at all. What C misses of t
 covariance is averaged as `excess`. So the fixed point is the exact maximum, not an approximation.
 """
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
 
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.compiler import kernel
-from pmnlme.saem.algebra import by_subject, cholesky, product
-
-_VECTOR, _MATRIX, _NUMBER = "param 1 subject", "param param subject", "1 1 1"
+from pmnlme.saem.algebra import (
+    Draws,
+    Matrices,
+    Matrix,
+    Number,
+    Vectors,
+    by_subject,
+    cholesky,
+    product,
+)
 
 
 class Statistics(NamedTuple):
     """Running means of phi, g and H for each subject, and `excess` summed over the subjects."""
 
-    phi: Array
-    gradient: Array
-    information: Array
-    excess: Array
+    phi: Vectors
+    gradient: Vectors
+    information: Matrices
+    excess: Matrix
+
+
+class Sample(NamedTuple):
+    """One iteration's draws with their g, and H averaged over the chains.
+
+    `blind` projects z on the directions in which g says nothing.
+    """
+
+    z: Draws
+    phi: Draws
+    gradient: Draws
+    information: Matrices
+    blind: Matrix
+
+
+class Gains(NamedTuple):
+    """The weight of the new draws: in all, in H, for each chain, and that as an array."""
+
+    gain: Number
+    slow: Number
+    each: Number
+    spread: Annotated[Any, "chain 1 subject"]
 
 
 class Conditional(NamedTuple):
     """Each subject's z given its data, and its log marginal likelihood as a quadratic in its mean.
 
     z has the mean `centre` and the `covariance`, whose inverse is ``factor factor'`` and which is
-    ``inverse' inverse``. A change in the mean changes z by ``-pull`` times as much. `slope` and
+    ``inverse' inverse``. A change in the mean changes z by ``-pull`` times as much. `gradient` and
     `weight` are as in `GaussianApproximation`.
     """
 
-    centre: Array
-    covariance: Array
-    factor: Array
-    inverse: Array
-    pull: Array
-    slope: Array
-    weight: Array
+    centre: Vectors
+    covariance: Matrices
+    factor: Matrices
+    inverse: Matrices
+    pull: Matrices
+    gradient: Vectors
+    weight: Matrices
 
 
-@kernel(
-    mean_phi=_VECTOR, mean_gradient=_VECTOR, information=_MATRIX, excess="effect effect 1",
-    z="effect chain subject", phi="param chain subject", gradient="param chain subject", drawn=_MATRIX,
-    before="effect 1 subject", mean=_VECTOR, chol="param effect 1", identity="effect effect 1",
-    blind="effect effect 1", average="chain 1 subject", gain=_NUMBER, slow_gain=_NUMBER, share=_NUMBER,
-)  # fmt: skip
+@kernel
+def subject_derivatives(
+    gradient: Draws, root: Draws, bounds: Annotated[Any, "subject:int64"], mask: Matrix
+) -> list[Any]:
+    """Each subject's sums of its observations' gradients, and of ``mask * root root'``."""
+    return [by_subject(gradient, bounds), mask * by_subject(product(root, root, "right"), bounds)]
+
+
+@kernel
 def approximate(
-    mean_phi: Any, mean_gradient: Any, information: Any, excess: Any,
-    z: Any, phi: Any, gradient: Any, drawn: Any,
-    before: Any, mean: Any, chol: Any, identity: Any, blind: Any, average: Any, gain: Any, slow_gain: Any, share: Any,
-) -> list[Any]:  # fmt: skip
+    old: Statistics,
+    new: Sample,
+    gains: Gains,
+    before: Vectors,
+    mean: Vectors,
+    chol: Matrix,
+    identity: Matrix,
+) -> list[Any]:
     """``s += gain (S(draws) - s)``; returns the `Statistics` and then the `Conditional`.
 
-    `before` is the last conditional mean, each chain has a `share` of the draws, and
-    `average` holds that times the gain.
-    `blind` projects z on the directions in which the gradient says nothing.
+    `before` is the last conditional mean of z.
     """
-    mean_phi = product(phi - mean_phi, average, onto=mean_phi)
-    mean_gradient = product(gradient - mean_gradient, average, onto=mean_gradient)
-    information += slow_gain * (drawn - information)
+    phi = product(new.phi - old.phi, gains.spread, onto=old.phi)
+    gradient = product(new.gradient - old.gradient, gains.spread, onto=old.gradient)
+    information = old.information + gains.slow * (new.information - old.information)
 
     felt = product(chol, information, "left")
     factor, inverse = cholesky(product(chol, felt, "both", onto=identity))
     covariance = product(inverse, inverse, "left")
-    linear = product(information, mean_phi - mean, onto=mean_gradient)
+    linear = product(information, phi - mean, onto=gradient)
     centre, pull = product(covariance, product(chol, linear, "left")), product(covariance, felt)
     slope = product(felt, centre, "left", onto=linear, sign=-1)
     weight = product(felt, pull, "left", onto=information, sign=-1)
 
     # Welford's update of the covariance between z and its estimate from one draw, both negated.
-    apart, moved = (product(identity, x, onto=before, sign=-1) for x in (z, centre))
-    estimate = product(covariance, product(chol, gradient, "left", onto=z, sign=-1), onto=apart)
-    fresh = product(blind, covariance, "left", total=True, onto=excess)
-    excess += gain * (share * product(apart, estimate, "right", total=True) - fresh)
+    apart, moved = (product(identity, x, onto=before, sign=-1) for x in (new.z, centre))
+    stein = product(chol, new.gradient, "left", onto=new.z, sign=-1)
+    drawn = product(apart, product(covariance, stein, onto=apart), "right", total=True)
+    replaced = product(new.blind, covariance, "left", total=True, onto=old.excess)
+    excess = old.excess + gains.each * drawn - gains.gain * replaced
     excess = product(moved, moved, "right", total=True, onto=excess, sign=-1)
-    statistics = [mean_phi, mean_gradient, information, excess]
+    statistics = [phi, gradient, information, excess]
     return [*statistics, centre, covariance, factor, inverse, pull, slope, weight]
 
 
-@kernel(
-    gradient="param chain row", root="param chain row", bounds="subject:int64", mask="param param 1"
-)
-def subject_derivatives(gradient: Any, root: Any, bounds: Any, mask: Any) -> list[Any]:
-    """Each subject's sums of its observations' gradients, and of ``mask * root root'``."""
-    return [by_subject(gradient, bounds), mask * by_subject(product(root, root, "right"), bounds)]
+def across_jumps(old: Statistics, new: Sample, jumps: Array, chol: Array, gain: float) -> Sample:
+    """Let the draws speak for themselves where Stein's identity fails, as it does at a jump.
+
+    For the parameters `jumps`, g is replaced by a gradient that adds nothing to the draw, and H by
+    the information that takes the running variance of the draws for the conditional variance.
+    """
+    whiten, information = np.linalg.pinv(chol).T[jumps], new.information
+    new.gradient[jumps] = np.tensordot(whiten, new.z, 1)
+    prior, known = (whiten**2).sum(axis=1)[:, None], old.information[jumps, jumps]
+    variance = 1 / (known + prior)
+    if gain < 1:
+        variance += gain * (((new.phi - old.phi)[jumps] ** 2).mean(axis=1) - variance)
+    information[jumps], information[:, jumps] = 0, 0
+    information[jumps, jumps] = known + ((1 / variance - prior).clip(min=0) - known) / gain
+    return new._replace(blind=(chol[jumps].T @ whiten)[..., None])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pmnlme.likelihood.maximum import Maximum
+from pmnlme.likelihood.screening import forward_columns
 from pmnlme.model.candidates import Candidates, Pair
 from pmnlme.population.inclusion import Inclusion, for_param, variances
 from pmnlme.runtime.arrays import Array
@@ -14,7 +15,6 @@ from pmnlme.runtime.running import Progress
 from pmnlme.saem.loop import Saem
 from pmnlme.saem.schedule import Schedule
 from pmnlme.saem.spike_slab import CandidateEffects, SampleSpace, SpikeAndSlab
-from pmnlme.selection.ridge import SampleSpace as Old
 
 _GRID = np.geomspace(1e-6, 1e-2, 20)  # spike over slab
 
@@ -71,9 +71,7 @@ class Path:
         eta, effects, starts = centre @ found.chol.T, np.zeros_like(found.mean), {}
         for param, setting in self.settings.items():
             if support is None:
-                old = Old.__new__(Old)
-                old.pool, old.always = pools[param], setting.space.always
-                columns = old.forward(eta[:, param], most=len(eta) // 5 + 1)
+                columns = forward_columns(base, param, pools[param], most=len(eta) // 5 + 1)
             else:
                 columns = pools[param].design.columns(
                     [term for p, term in sorted(support) if p == param]
@@ -94,7 +92,7 @@ class Path:
         theta = population.pack(base.population.unpack(base.theta)[0], omega)
         state = saem.start(theta, eta / sd, root / sd[:, None] + 1e-3 * np.eye(len(sd)))
 
-        maps = []
+        maps = list[Map]()
         for at in range(len(next(iter(self.settings.values())).spikes))[grid]:
             parts = {
                 param: CandidateEffects(

@@ -103,7 +103,7 @@ class Settings:
 
 
 class Run:
-    """Score the supports of the path on `board`, then search from the best."""
+    """Score the supports of the path, then search from the best."""
 
     def __init__(
         self,
