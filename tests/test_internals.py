@@ -59,3 +59,22 @@ def test_report_plots_canvas(backend):
     drawn.label("x", "y")
     drawn.legend({"one": canvas.BLUE})
     assert drawn.collection.data is data
+
+
+def test_runtime_compiler():
+    compiler = import_module("pmnlme.runtime.compiler")
+    algebra = import_module("pmnlme.saem.algebra")
+
+    @compiler.kernel
+    def gram(x: algebra.Matrices):
+        return [*algebra.cholesky(algebra.product(x, x, "left"))]
+
+    x = np.random.default_rng(0).standard_normal((5, 4, 3))
+    factor, inverse = (each.transpose(2, 0, 1) for each in gram(x))
+    expected = np.linalg.cholesky(np.einsum("ijn,ikn->njk", x, x))
+    np.testing.assert_allclose(factor, expected, atol=1e-12)
+    np.testing.assert_allclose(inverse, np.linalg.inv(expected), atol=1e-10)
+    v = pt.dvector()
+    for power in (2.0, 3.0):  # Graphs that differ in a constant must not share their machine code.
+        graph = compiler.FrozenFunctionGraph.from_io([v], [v**power + 1])
+        np.testing.assert_allclose(compiler.compile_graph(graph)(np.array([2.0]))[0], 2**power + 1)
