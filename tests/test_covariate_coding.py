@@ -1,6 +1,7 @@
 import gzip
 import json
 import unicodedata
+import warnings
 from functools import cache
 from pathlib import Path
 
@@ -187,6 +188,50 @@ def test_markers_count_the_fitted_allele(tmp_path, picked):
     # PLINK writes 0 for an allele that nobody in the file has.
     fixed = panel(tmp_path, np.where([1, 0, 0], 0, CALLS), ("0AA", "AGG"))
     assert at_zero(result, fixed)[0] == pytest.approx(expected[2])
+
+
+def test_alleles_survive_joins_or_their_loss_is_told(tmp_path):
+    first = panel(tmp_path, labels=list(map(str, range(30))))
+    data = as_data(table_for(10.0 * CODES), first)
+    result = fit(nl.Model(LINE, data, covariates={"a": ["m0"]}))
+    expected = at_zero(result, first)
+    flipped = panel(tmp_path, np.where([1, 0, 0], 2 - CALLS, CALLS), ("GAA", "AGG")).table
+    unused = panel(tmp_path, np.where([0, 0, 1], 2 - CALLS, CALLS), ("AAG", "GGA")).table
+    visits = pd.DataFrame({"id": flipped.index, "site": 1})
+    with pytest.warns(UserWarning, match="'m2' count different alleles"):
+        stacked = pd.concat([first.table[:9], unused[9:]])
+    with warnings.catch_warnings(action="error"):
+        for new in (
+            flipped.join(visits.set_index("id")),
+            flipped.merge(visits, left_index=True, right_on="id"),
+            pd.concat([flipped[:9], flipped[9:]]),
+            pd.concat([flipped[["m0"]], unused[["m2"]], unused["m1"]], axis=1),
+            stacked,
+        ):
+            np.testing.assert_allclose(at_zero(result, new), expected)
+        np.testing.assert_allclose(at_zero(result, pd.DataFrame({"id": range(30)})), expected)
+    bare = visits.join(flipped, on="id")
+    for new in (
+        bare,
+        visits.merge(flipped, left_on="id", right_index=True),
+        new_data(bare.set_index("id")),
+        pd.concat([flipped[:9], bare.set_index("id")[9:].rename_axis("subject")]),
+    ):
+        with pytest.warns(UserWarning, match="as in the fit: 'm0 counts A'[.]") as told:
+            at_zero(result, new)
+        assert len(told) == 1 and told[0].filename == __file__
+    with pytest.warns(UserWarning, match="'m0' count different alleles") as told:
+        mixed = pd.concat([first.table, flipped])
+    assert told[0].filename == __file__
+    with pytest.raises(ValueError, match="'m0' count different alleles"):
+        at_zero(result, mixed)
+
+
+def test_times_alone_give_what_a_table_of_the_subjects_does():
+    result = fit(model_with(CODES, beside=True))
+    asked = {"times": [2.5, -1, 0, 2.5], "level": "individual", "random_seed": 0, "draws": 50}
+    listed = nl.predict(result, pd.DataFrame({"id": range(30)}), **asked)
+    pd.testing.assert_frame_equal(nl.predict(result, **asked), listed)
 
 
 def test_plink_files_as_people_have_them(tmp_path):

@@ -248,3 +248,21 @@ def test_levels_are_tidied_and_checked():
         )
     with pytest.raises(ValueError, match="levels are 'M', 'F'"):
         theophylline(table.assign(sex=sex), covariates={"V": ["I(Wt * (sex != 'm'))"]})
+
+
+@pytest.mark.parametrize(
+    ("times", "advice"),
+    [
+        (["h", "1", "2"], "holds the units"),
+        (["hh:mm", "1", "2"], "holds the units"),
+        (["0", "soon", "2"], r"blank if missing\.$"),
+        ([f"2024-03-01T0{hour}:00:00+01:00" for hour in range(3)], "UTC offset"),
+        ([f"2024-03-01 0{hour}:00 -0500" for hour in range(3)], "UTC offset"),
+    ],
+)
+def test_unreadable_times_are_explained(times, advice):
+    table = pd.DataFrame({"ID": 1, "TIME": times, "DV": [3, 2, 1]})
+    with pytest.raises(ValueError, match=advice):
+        nl.Data.from_nonmem(table)
+    with pytest.raises(ValueError, match=advice):
+        nl.Data(table, subject="ID", time="TIME", response="DV")

@@ -64,8 +64,8 @@ def is_factor(column: pd.Series) -> bool:
     return is_text(column) and not column.dropna().str.fullmatch(_NUMBER_LIKE).any()
 
 
-def to_numbers(column: pd.Series) -> Array:
-    """The column as floats, with NaN where a cell is missing."""
+def to_numbers(column: pd.Series, advice: str = "") -> Array:
+    """The column as floats, with NaN where a cell is missing. `advice` is for one with words."""
     name = column.name
     if column.dtype.kind in "biuf":
         numbers = column.to_numpy(float, na_value=np.nan)
@@ -81,25 +81,46 @@ def to_numbers(column: pd.Series) -> Array:
     numbers = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
     bad = ~np.isfinite(numbers) & cells.notna().to_numpy()
     if bad.any():
-        cell = str(cells[bad].iloc[0])
+        cell, alone_at_top = str(cells[bad].iloc[0]), bad[0] and not bad[1:].any()
         raise ValueError(
             f"Column {name!r} holds {cell!r} in row {listing(cells.index[bad][:1])}, which is "
-            f"not a finite number ({bad.sum()} such cells). {_mend(cell, name)}"
+            f"not a finite number ({bad.sum()} such cells). {_mend(cell, alone_at_top, advice)}"
         )
     return numbers
 
 
-def _mend(cell: str, name: object) -> str:
+def complete(column: pd.Series) -> Array:
+    """The column as floats, none of which may be missing."""
+    values = to_numbers(column)
+    if np.isnan(values).any():
+        raise ValueError(
+            f"Column {column.name!r} is blank in rows {listing(column.index[np.isnan(values)])}. "
+            "Fill it in or drop those rows."
+        )
+    return values
+
+
+def _mend(cell: str, alone_at_top: bool, advice: str) -> str:
     if cell.startswith(("<", ">")) or cell.upper() in ("BLQ", "BQL", "BLOQ"):
         return (
             "To censor it, put the limit in the cell and flag the row in a column passed as "
             "censored= (CENS in event records): 1 below the limit, -1 above."
         )
+    if re.search(r"\d:\d\d[\d:.]*\s*((UTC|GMT)?[-+]\d\d?(:?\d\d)?|UTC|GMT)$", cell):
+        return (
+            "A time with a UTC offset is not read from text. Convert the column with "
+            "pandas.to_datetime(column, utc=True)."
+        )
+    if alone_at_top and not advice and not re.match(r"(?i)[-+.]?(\d|inf)", cell):
+        return (
+            "If that row holds the units, leave it out: pass skiprows=[1] to pandas.read_csv, or "
+            "start its line with # in a file of event records."
+        )
     if "," in cell:
         return "Read the file with pandas.read_csv, giving decimal=',' or thousands=','."
     if ":" in cell or cell.count("-") == 2 or cell.count("/") == 2:
         return "Turn dates and clock times into numbers, such as hours since the first record."
-    return f"Correct it, or leave it blank if missing. If {name} is a factor, use C({name})."
+    return f"Correct it, or leave it blank if missing. {advice}".strip()
 
 
 def numbers_in(column: pd.Series) -> Array:
@@ -109,6 +130,15 @@ def numbers_in(column: pd.Series) -> Array:
     if column.dtype.kind not in "biuf":
         column = pd.to_numeric(tidy(column.astype(object)), errors="coerce")
     return column.to_numpy(float, na_value=np.nan)
+
+
+def changes_within(values: pd.Series | Array, groups: Array) -> Array:
+    """The numbers of the groups that hold more than one value. A blank is no value."""
+    codes = pd.factorize(values)[0]
+    codes, groups = codes[codes >= 0], groups[codes >= 0]
+    some = np.zeros(groups.max(initial=0) + 1, dtype=codes.dtype)
+    some[groups] = codes
+    return np.unique(groups[codes != some[groups]])
 
 
 def to_labels(values: pd.Series | pd.Index, *, exact: bool = False) -> pd.Series:

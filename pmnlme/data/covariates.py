@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.alleles import ALLELES, alleles_of
-from pmnlme.data.columns import column_of, is_text, tidy, to_labels, unknown_column
+from pmnlme.data.alleles import alleles_of
+from pmnlme.data.columns import changes_within, column_of, is_text, tidy, to_labels, unknown_column
 from pmnlme.data.genotypes import Genotypes
 from pmnlme.data.labels import as_id, as_value, fold, recode
 from pmnlme.data.missing import without_marks
@@ -89,21 +89,24 @@ class Covariates:
             f"{listing(self.subjects[where])}. Fill it in or leave those subjects out."
         )
 
+    def varies(self, name: str) -> bool:
+        """Whether a column changes within some subject's records."""
+        held = name in self.records
+        return held and len(changes_within(self.cells(self.records, name), self.owner)) > 0
+
     def _collapse(self, column: pd.Series) -> pd.Series:
-        name, filled = column.name, column.notna().to_numpy()
+        filled = column.notna().to_numpy()
+        column, owner = column[filled], self.owner[filled]
         worded = is_text(column) or isinstance(column.dtype, pd.CategoricalDtype)
-        values = to_labels(column[filled]) if worded else column[filled]
-        owner, codes = self.owner[filled], pd.factorize(values)[0]
-        present, first, inverse = np.unique(owner, return_index=True, return_inverse=True)
-        changes = codes != codes[first][inverse]
-        if changes.any():
+        if len(changing := changes_within(to_labels(column) if worded else column, owner)):
             raise ValueError(
-                f"Column {name!r} changes within subjects "
-                f"{listing(self.subjects[np.unique(owner[changes])])}, but it must have one value "
+                f"Column {column.name!r} changes within subjects "
+                f"{listing(self.subjects[changing])}, but it must have one value "
                 "for each subject: covariates that vary over time or between occasions are not "
                 "supported on a parameter. Use a baseline or mean value."
             )
-        return column[filled].iloc[first].set_axis(self.subjects[present]).reindex(self.subjects)
+        present, first = np.unique(owner, return_index=True)
+        return column.iloc[first].set_axis(self.subjects[present]).reindex(self.subjects)
 
     def numeric_block(self, names: pd.Index) -> tuple[Array, Array]:
         """Read in bulk those of `names` that are plain numbers in exactly one subject table.
@@ -137,10 +140,12 @@ def _as_array(table: pd.DataFrame) -> Array:
 
 
 def text_columns(table: pd.DataFrame) -> pd.DataFrame:
-    """The table with its column names as text."""
+    """The table as a plain DataFrame, with its column names as text."""
     if table.columns.nlevels > 1:
         raise ValueError("A table has several levels of column names. Flatten them into one.")
-    return table.set_axis(table.columns.astype("str"), axis=1)
+    plain = pd.DataFrame(table).set_axis(table.columns.astype("str"), axis=1)
+    plain.attrs = table.attrs
+    return plain
 
 
 def _check_no_other_labels(table: pd.DataFrame, subject: str, subjects: pd.Index) -> None:
@@ -171,15 +176,9 @@ def as_tables(tables: Tables) -> list[pd.DataFrame]:
     return [text_columns(table) for table in found]
 
 
-def take_alleles(tables: Sequence[pd.DataFrame]) -> str:
-    """Move the alleles out of these tables, which must be the caller's own copies."""
-    texts = []
-    for table in tables:
-        text = table.attrs.pop(ALLELES, "")
-        # Part of a panel still lists every marker, though others may come from another file.
-        whole = text.count(" ") + 1 == 3 * table.shape[1]
-        texts.append(text if whole else alleles_of(text, table.columns))
-    return " ".join(filter(None, texts))
+def subject_columns(table: pd.DataFrame, subject: str) -> list[str]:
+    """The columns of a covariate table that may hold the subjects' labels."""
+    return list(table.columns[table.columns.str.lower() == subject.lower()])
 
 
 def match_tables(
@@ -197,7 +196,7 @@ def match_tables(
     """
     matched, others = [], []
     for table in tables:
-        alike = table.columns[table.columns.str.lower() == subject.lower()]
+        alike = subject_columns(table, subject)
         if subject not in table.columns and len(alike) == 1:
             table = table.rename(columns={alike[0]: subject})
         by_column = subject in table.columns

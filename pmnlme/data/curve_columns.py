@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.columns import column_of, to_numbers
-from pmnlme.data.doses import AMOUNT
+from pmnlme.data.columns import changes_within, column_of, complete, to_numbers
+from pmnlme.data.doses import AMOUNT, COMPARTMENT, TIME
 from pmnlme.data.rows import Rows
 from pmnlme.data.table import Data
 from pmnlme.runtime.arrays import Array
@@ -15,58 +15,61 @@ from pmnlme.runtime.arrays import Array
 
 def with_columns(data: Data, names: Sequence[str]) -> Rows:
     """The rows of `data` with these columns."""
-    rows, schedule = data.rows, data.rows.schedule
-    dosed = len(schedule.doses) > 0
+    rows, covariates, schedule = data.rows, data.covariates, data.rows.schedule
     columns, dose_columns, changing = {}, {}, set()
+    period: Array | None
     for name in names:
-        amounts = dosed and name == "dose"
-        recorded, varies = _recorded(data, name), False
-        if recorded is not None:
-            owner, period = data.covariates.owner, schedule.record_period
-            varies = _changes(recorded, owner)
-            if varies and _changes(recorded, owner if period is None else period):
-                changing.add(name)
-        try:
-            if name not in data.covariates and not amounts:
-                raise ValueError(
-                    f"The curve's argument {name!r} has no Param or number, so it is read from "
-                    f"the data. {data.covariates.unknown(name)}"
-                )
-            columns[name] = data.column(name)
-        except ValueError:
-            if not (varies and schedule.dose_record is not None):
-                raise
-            # The observations need no value if only the doses read it, which tracing will tell.
-            columns[name] = np.full(len(rows.time), np.nan)
-        if not varies and not _changes(columns[name], rows.subject):
+        if name == "dose" and rows.n_doses:
+            columns[name], at_doses = _bolus(rows), schedule.doses[:, AMOUNT]
+            values, subject, period = columns[name], rows.subject, rows.period
+        elif name in covariates.records:
+            # A long table's rows with no response are left out, whatever else they hold.
+            cells, subject = column_of(covariates.records, name), covariates.owner
+            values, period = np.full(len(cells), np.nan), schedule.record_period
+            counted = slice(None) if data.events else data.observed
+            values[counted] = to_numbers(cells.iloc[counted])
+            columns[name], at_doses = values[data.observed], np.full(rows.n_doses, np.nan)
+            if data.events:
+                at_doses = _filled(values, subject)[schedule.dose_record]
+        elif name in covariates:
+            columns[name] = to_numbers(covariates.by_subject(name))[rows.subject]
             continue
-        if _changes(columns[name], rows.period):
-            changing.add(name)
-        if amounts:
-            dose_columns[name] = schedule.doses[:, AMOUNT]
-        elif recorded is None or schedule.dose_record is None:
-            dose_columns[name] = np.full(len(schedule.doses), np.nan)
         else:
-            dose_columns[name] = _filled(recorded, data.covariates.owner)[schedule.dose_record]
+            raise ValueError(
+                f"The curve's argument {name!r} has no Param or number, so it is read from "
+                f"the data. {covariates.unknown(name)}"
+            )
+        varies = len(changes_within(values, subject)) > 0
+        if np.isnan(columns[name]).any():
+            columns[name] = _without_blanks(data, name, columns[name], varies)
+        if varies:
+            dose_columns[name] = at_doses
+            if period is None or len(changes_within(values, period)):
+                changing.add(name)
     return replace(rows, columns=columns, dose_columns=dose_columns, changing=frozenset(changing))
 
 
-def _recorded(data: Data, name: str) -> Array | None:
-    """The column on every record; None if it is not theirs."""
-    records = data.covariates.records
-    if name not in records.columns or (name == "dose" and len(data.rows.schedule.doses)):
-        return None
-    if data.events:
-        return to_numbers(column_of(records, name))
-    # A long table's rows with no response are left out, whatever else they hold.
-    values = np.full(len(records), np.nan)
-    values[data.observed] = to_numbers(column_of(data.table, name))
-    return values
+def _bolus(rows: Rows) -> Array:
+    """The amount of each row's one dose, or 0 before it is given."""
+    schedule = rows.schedule
+    plain = np.delete(schedule.doses, [AMOUNT, COMPARTMENT], axis=1)
+    if plain.any() or (np.diff(schedule.bounds) != 1).any() or len(rows.compartments) > 1:
+        raise ValueError(
+            "The curve's `dose` argument stands for one bolus at time 0, but these records "
+            "hold other dosing. Give the curve a `doses` argument and use doses.remaining()."
+        )
+    doses, given = schedule.doses[rows.period], rows.last > schedule.bounds[rows.period]
+    return doses[:, AMOUNT] * (given | (rows.time > doses[:, TIME]))
 
 
-def _changes(values: Array, groups: Array) -> bool:
-    """Whether any group holds two values. A blank is no value."""
-    return bool(pd.Series(values).groupby(groups).nunique().max() > 1)
+def _without_blanks(data: Data, name: str, values: Array, varies: bool) -> Array:
+    """A column that is blank at some observations, which take their subject's one value."""
+    if varies and data.events:
+        # The observations need no value if only the doses read it, which tracing will tell.
+        return values
+    if varies:
+        return complete(data.table[name])
+    return to_numbers(data.covariates.by_subject(name))[data.rows.subject]
 
 
 def _filled(values: Array, owner: Array) -> Array:

@@ -1,6 +1,6 @@
 """Dose records, expanded into the flat schedule that curves read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -43,15 +43,19 @@ class Schedule:
         return np.repeat(np.arange(len(self.origin)), np.diff(self.bounds))
 
     @property
+    def first_periods(self) -> Array:
+        """The first period of each subject."""
+        return np.flatnonzero(np.diff(self.subject, prepend=-1))
+
+    @property
     def opened_at_steady_state(self) -> int:
         """The number of periods whose first dose is at steady state."""
         return int((self.doses[self.bounds[:-1][np.diff(self.bounds) > 0], INTERVAL] > 0).sum())
 
     def given_by(self, period: Array, time: Array) -> Array:
         """The end of the doses given up to and including each time of each period."""
-        return _merge(self.period, self.doses[:, TIME], np.zeros(len(self.doses)), period, time, 1)[
-            1
-        ]
+        given = self.doses[:, TIME]
+        return _merge(self.period, given, np.zeros(len(given)), period, time, 1)[1]
 
 
 def _merge(
@@ -94,10 +98,6 @@ def expand_records(
     its time, so an observation there is a trough.
     """
     period = np.cumsum(opens) - 1
-    # Only a constant infusion at steady state comes with a time before its record's.
-    doses, endless = doses.copy(), doses[:, TIME] < time
-    doses[endless, TIME], doses[endless, DURATION] = time[endless], 0
-    doses[endless, INTERVAL] = np.inf
     source = np.flatnonzero(doses[:, AMOUNT] > 0)
     check_size("expanded doses", (additional[source] + 1.0).sum())
     copies = additional[source].astype(np.int64) + 1
@@ -120,16 +120,9 @@ def expand_records(
     return schedule, period, last
 
 
-def single_doses(amount: Array, first_time: Array) -> Schedule:
-    """One bolus for each subject, at time 0 into the first compartment."""
-    doses = np.zeros((len(amount), 6))
+def single_doses(amount: Array | None, first_time: Array) -> Schedule:
+    """One period for each subject, with any `amount` as a bolus at time 0 into compartment 1."""
+    subjects, dosed = np.arange(len(first_time) + 1), amount is not None
+    doses = np.zeros((len(first_time) * dosed, 6))
     doses[:, AMOUNT], doses[:, COMPARTMENT] = amount, 1
-    bounds = np.arange(len(amount) + 1)
-    return Schedule(doses, bounds, np.minimum(first_time, 0.0), bounds[:-1])
-
-
-def no_doses(first_time: Array) -> Schedule:
-    """One period for each subject, with no dose in it."""
-    count = len(first_time)
-    empty = single_doses(np.zeros(count), first_time)
-    return replace(empty, doses=empty.doses[:0], bounds=np.zeros(count + 1, dtype=np.int64))
+    return Schedule(doses, subjects * dosed, np.minimum(first_time, 0.0), subjects[:-1])

@@ -14,6 +14,7 @@ from pmnlme.runtime.messages import listing
 
 _NUMERIC = ("TIME", "AMT", "EVID", "MDV", "CMT", "RATE", "DUR", "ADDL", "II", "SS")
 EVENT_COLUMNS = ("ID", "DV", "CENS", "LIMIT", "C", *_NUMERIC)
+ROLES = {"subject": "ID", "time": "TIME", "response": "DV", "censored": "CENS", "limit": "LIMIT"}
 DOSE_COLUMNS = ("AMT", "RATE", "DUR", "ADDL", "II", "SS")
 _UNSUPPORTED = {
     r"TINF|INFDUR": "If it is the duration of the infusion, pass columns={{{name!r}: 'DUR'}}.",
@@ -45,6 +46,11 @@ def event_names(table: pd.DataFrame, needed: Iterable[str] = ()) -> dict[str, st
             + (mend or f"To rename one, pass columns={{'its name': {lacking[0]!r}}}.")
         )
     return names
+
+
+def output_names(table: pd.DataFrame) -> list[str]:
+    """The columns that say which output a record is of."""
+    return [name for name in table.columns.tolist() if name.upper() in ("CMT", "DVID", "YTYPE")]
 
 
 def numbers_of(table: pd.DataFrame, name: str | None) -> Array:
@@ -114,12 +120,9 @@ class Events:
             for name in filter(re.compile(pattern, re.I).fullmatch, self.table.columns.tolist()):
                 if _is_set(self.table[name]).any():
                     raise ValueError(f"Column {name!r} is not supported. {mend.format(name=name)}")
-        wanted = self.samples & (self.values["MDV"] != 1)
-        censored = np.zeros(len(wanted), dtype=bool)
-        if "CENS" in self.names:
-            censored = wanted & _is_set(self.table[self.names["CENS"]])
+        flagged = "CENS" in self.names and _is_set(self.table[self.names["CENS"]])
         self._refuse(
-            censored & ~self.seen,
+            flagged & self.samples & (self.values["MDV"] != 1) & ~self.seen,
             f"CENS is set, but DV is missing. Put the limit in DV, or leave such rows out with "
             f"ignore='{self.names.get('CENS')} != 0'.",
         )
@@ -178,18 +181,9 @@ class Events:
             "II is set, but there is no ADDL or SS column.",
         )
 
-        # A constant infusion at steady state is an endless run of unit infusions that ends now.
-        interval = np.where(endless, 1.0, v["II"] * (v["SS"] > 0))
-        self._doses = np.column_stack(
-            [
-                v["TIME"] - endless,
-                amount,
-                duration,
-                by_rate & ~endless,
-                interval,
-                np.maximum(v["CMT"], 1),
-            ]
-        )
+        interval = np.where(endless, np.inf, v["II"] * (v["SS"] > 0))
+        infusion = duration * ~endless, by_rate & ~endless
+        self._doses = np.column_stack([v["TIME"], amount, *infusion, interval, v["CMT"].clip(1)])
         self._reset, self.starts = evid >= 3, (evid >= 3) | (v["SS"] == 1)
         self.evid, self.samples = evid, evid == 0
         self.seen = self.samples & (v["MDV"] == 0)
@@ -199,9 +193,7 @@ class Events:
         self._check_one_output()
 
     def _check_one_output(self) -> None:
-        for name in self.table.columns.tolist():
-            if name.upper() not in ("CMT", "DVID", "YTYPE"):
-                continue
+        for name in output_names(self.table):
             kinds = to_labels(self.table[name][self.seen]).dropna()
             if len(kinds := kinds[(kinds != "0") | (name.upper() != "CMT")].unique()) > 1:
                 raise ValueError(

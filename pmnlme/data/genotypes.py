@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.alleles import ALLELES, read_alleles, write_alleles
+from pmnlme.data.alleles import ALLELES, MarkerTable, read_alleles, write_alleles
 from pmnlme.data.limits import check_candidates
 from pmnlme.runtime.arrays import chunks
 from pmnlme.runtime.messages import listing
@@ -110,7 +110,7 @@ def read_plink(path: str | PathLike[str], *, max_missing: float = 0.1) -> Genoty
         "position": pd.to_numeric(places[3]).to_numpy(),
         "imputed": missing,
     }
-    table = pd.DataFrame(values, subjects, names[kept], copy=False)
+    table = MarkerTable(values, subjects, names[kept], copy=False)
     table.attrs[ALLELES] = write_alleles(places[[4, 5]].set_axis(names)[kept])
     return Genotypes(table, pd.DataFrame(columns, names)[kept], reasons)
 
@@ -193,7 +193,4 @@ def principal_components(markers: Genotypes | pd.DataFrame, count: int = 5) -> p
     else:
         axes = np.linalg.svd(standardised(slice(None)), full_matrices=False)[0][:, :count]
     axes = axes * np.sign((axes**3).sum(axis=0) + 1e-300) * np.sqrt(subjects)
-    components = pd.DataFrame(axes, table.index, [f"pc{at + 1}" for at in range(count)])
-    # pandas keeps the alleles when it joins two tables only if both carry them.
-    components.attrs = dict(table.attrs)
-    return components
+    return MarkerTable(axes, table.index, [f"pc{at + 1}" for at in range(count)])

@@ -1,21 +1,37 @@
-"""The observations as plain arrays."""
+"""The observations as plain arrays, with their subjects, segments, outputs and doses."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
-from pmnlme.data.doses import Schedule
+from pmnlme.data.doses import AMOUNT, Schedule
 from pmnlme.runtime.arrays import Array, ranges
 
-ROW_FIELDS = ("subject", "time", "response", "censored", "limit", "period", "last")
+_BY_ROW = (
+    "subject",
+    "segment",
+    "output",
+    "time",
+    "response",
+    "censored",
+    "limit",
+    "period",
+    "last",
+)
 
 
 @dataclass(frozen=True)
 class Rows:
-    """One entry for each observation, sorted by subject.
+    """One entry for each observation, sorted by subject and segment.
+
+    A segment is a run of one subject's records over which the parameters are constant, so ``phi``
+    has a row for each. `labels` (segment, level) numbers its group at each level, the first level
+    being the subject. `output` numbers the output of the curve that a row measures.
 
     `limit` is the far end of a censored interval, infinite where it has none. `period` and
     `last` place the row in `schedule`: the doses of that period before index `last` precede it.
@@ -26,16 +42,24 @@ class Rows:
     """
 
     subject: Array
+    segment: Array
+    output: Array
     time: Array
     response: Array
     censored: Array
     limit: Array
     period: Array
     last: Array
+    labels: Array
     schedule: Schedule
     columns: Mapping[str, Array] = field(default_factory=dict)
     dose_columns: Mapping[str, Array] = field(default_factory=dict)
     changing: frozenset[str] = frozenset()
+
+    @property
+    def n_subjects(self) -> int:
+        """The number of subjects, with any whose rows `pick` has left out."""
+        return int(self.labels[-1, 0]) + 1 if len(self.labels) else 0
 
     @cached_property
     def counts(self) -> Array:
@@ -46,6 +70,83 @@ class Rows:
     def starts(self) -> Array:
         """The first row of each subject."""
         return np.cumsum(self.counts) - self.counts
+
+    @cached_property
+    def _segments(self) -> tuple[Array, Array]:
+        """The first segment of each subject, and how many it has."""
+        counts = np.bincount(self.labels[:, 0])
+        return np.cumsum(counts) - counts, counts
+
+    def rows_of(self, subjects: Array) -> Array:
+        """The rows of these subjects, in the order given."""
+        return ranges(self.starts[subjects], self.counts[subjects])
+
+    def pick(self, rows: Array, **changes: Array) -> Self:
+        """These rows, which keep their subject and segment numbers, with any fields changed."""
+        fields = {name: getattr(self, name)[rows] for name in _BY_ROW if name not in changes}
+        return type(self)(
+            **{"labels": self.labels, **fields, **changes},
+            schedule=self.schedule,
+            columns={name: values[rows] for name, values in self.columns.items()},
+            dose_columns=self.dose_columns,
+            changing=self.changing,
+        )
+
+    def take(self, subjects: Array) -> Self:
+        """These subjects and their segments, renumbered from 0; one listed twice becomes two.
+
+        The labels of the other levels are kept.
+        """
+        rows, numbers = self.rows_of(subjects), np.arange(len(subjects))
+        segment = subject = numbers.repeat(self.counts[subjects])
+        segments = subjects
+        if len(self.labels) > self.n_subjects:
+            first, counts = (each[subjects] for each in self._segments)
+            segment = self.segment[rows] + (counts.cumsum() - counts - first)[subject]
+            segments, numbers = ranges(first, counts), numbers.repeat(counts)
+        labels = self.labels.take(segments, axis=0)
+        labels[:, 0] = numbers
+        return self.pick(rows, subject=subject, segment=segment, labels=labels)
+
+    @property
+    def n_doses(self) -> int:
+        """The number of doses in the data that these rows come from."""
+        return len(self.schedule.doses)
+
+    @property
+    def compartments(self) -> frozenset[int]:
+        """The compartments that receive a dose."""
+        return self.schedule.compartments
+
+    @property
+    def dosed(self) -> Array:
+        """Whether each row's period has a dose."""
+        return np.diff(self.schedule.bounds)[self.period] > 0
+
+    @property
+    def origin(self) -> Array:
+        """When each row's period starts, which is when an ODE has its initial values."""
+        return self.schedule.origin[self.period]
+
+    @property
+    def first_origin(self) -> Array:
+        """When each subject of the data starts its first period."""
+        return self.schedule.origin[self.schedule.first_periods]
+
+    def with_first_origin(self, times: Array) -> Self:
+        """The same rows, with each subject of the data starting at its time."""
+        origin = self.schedule.origin.copy()
+        origin[self.schedule.first_periods] = times
+        return replace(self, schedule=replace(self.schedule, origin=origin))
+
+    def after_doses(self, where: Array | bool = True) -> Self:
+        """The same rows, of which these follow every dose given up to and at their times."""
+        last = self.schedule.given_by(self.period, self.time)
+        return replace(self, last=np.where(where, last, self.last))
+
+    def shares_doses(self, other: "Rows") -> bool:
+        """Whether both are rows of the same data, so that one graph serves them."""
+        return self.schedule is other.schedule and self.dose_columns is other.dose_columns
 
     @cached_property
     def own_doses(self) -> tuple[Array, Array, Array]:
@@ -62,11 +163,16 @@ class Rows:
         first = (np.cumsum(counts) - counts)[np.cumsum(opens) - 1]
         return ranges(begin, counts), np.repeat(row, counts), first
 
-    def pick(self, rows: Array) -> Self:
-        """These rows, which keep their subject numbers."""
-        fields = {name: getattr(self, name)[rows] for name in ROW_FIELDS}
-        columns = {name: values[rows] for name, values in self.columns.items()}
-        return replace(self, **fields, columns=columns)
+    def dose_arrays(self) -> dict[str, Array]:
+        """`own_doses` as a graph reads them: doses ``first:last`` precede each row."""
+        dose, dose_row, first = self.own_doses
+        return {
+            "first": first,
+            "last": first + self.last - self.schedule.bounds[self.period],
+            "origin": self.origin,
+            "doses": self.schedule.doses[dose],
+            "dose_row": dose_row,
+        }
 
     @property
     def latest_dose(self) -> Array:
@@ -93,11 +199,14 @@ class Rows:
             values, flags = np.where(beyond, side * passed, values), np.where(beyond, side, flags)
         return values, flags
 
-    def rows_of(self, subjects: Array) -> Array:
-        """The rows of these subjects, in the order given."""
-        return ranges(self.starts[subjects], self.counts[subjects])
-
-    def take(self, subjects: Array) -> Self:
-        """These subjects, renumbered from 0; one listed twice becomes two."""
-        renumbered = np.repeat(np.arange(len(subjects)), self.counts[subjects])
-        return replace(self.pick(self.rows_of(subjects)), subject=renumbered)
+    def digest(self) -> str:
+        """A digest of the observations and doses, whatever the order of rows and subjects."""
+        schedule, totals = self.schedule, np.zeros(self.n_subjects, dtype=np.uint64)
+        given = schedule.doses[:, AMOUNT] > 0
+        for owner, part in (
+            (self.subject, np.column_stack([self.time, self.response, self.censored, self.limit])),
+            (schedule.subject[schedule.period[given]], schedule.doses[given]),
+        ):
+            hashes = pd.util.hash_pandas_object(pd.DataFrame(part + 0.0), index=False)
+            np.add.at(totals, owner, hashes)
+        return hashlib.sha256(np.sort(totals).tobytes()).hexdigest()

@@ -1,7 +1,6 @@
 """The data of an analysis."""
 
 import copy
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
@@ -10,29 +9,18 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.columns import column_of, sort_labels, to_labels, to_numbers
-from pmnlme.data.covariates import (
-    Covariates,
-    Tables,
-    as_tables,
-    match_tables,
-    take_alleles,
-    text_columns,
-)
-from pmnlme.data.doses import AMOUNT, COMPARTMENT, TIME, no_doses, single_doses
+from pmnlme.data.columns import column_of, to_numbers
+from pmnlme.data.covariates import Tables, as_tables, subject_columns, text_columns
 from pmnlme.data.event_files import read_events
 from pmnlme.data.event_reader import EventReader, plain_header
 from pmnlme.data.events import Events, check_flags
+from pmnlme.data.layout import Layout, Names, lay_out_events, lay_out_table
 from pmnlme.data.limits import check_size
 from pmnlme.data.missing import LeftOut, with_numbers, without_codes
-from pmnlme.data.rows import Rows
-from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
-_ROLES = {"subject": "ID", "time": "TIME", "response": "DV", "censored": "CENS", "limit": "LIMIT"}
 
-
-class Data:
+class Data(Layout):
     """Repeated measurements on subjects.
 
     Parameters
@@ -61,14 +49,7 @@ class Data:
         observations. ``left_out.reasons`` has a count for each reason.
     """
 
-    subjects: pd.Index
-    covariates: Covariates
-    rows: Rows
-    names: Mapping[str, str | None]
-    left_out: LeftOut
-    events: bool = False  # whether the records are NONMEM's
-    reader: EventReader = EventReader()  # how they were read
-    observed: Array  # the position in `covariates.records` of each row
+    reader: EventReader = EventReader()  # how event records were read
 
     def __init__(
         self,
@@ -86,9 +67,7 @@ class Data:
         check_size("observations", len(table))
         table, subject, time, response = text_columns(table), str(subject), str(time), str(response)
         dose, censored = (None if name is None else str(name) for name in (dose, censored))
-        self.names = dict(
-            subject=subject, time=time, response=response, dose=dose, censored=censored
-        )
+        names = dict(subject=subject, time=time, response=response, dose=dose, censored=censored)
         for name in (subject, time, response, censored):
             if name is not None:
                 column_of(table, name)
@@ -99,31 +78,10 @@ class Data:
                     f"Rows {listing(lost)} are censored by {censored!r}, but {response!r} is "
                     "missing. Put the limit there, or drop those rows."
                 )
-        tables = [with_numbers(each, _spellings(each, subject)) for each in as_tables(covariates)]
-        self._lay_out_table(with_numbers(table, [subject, time, response, censored]), tables)
+        tables = [with_numbers(x, subject_columns(x, subject)) for x in as_tables(covariates)]
+        table = with_numbers(table, [subject, time, response, censored])
+        vars(self).update(vars(lay_out_table(table, names, tables)))
         self._check_some_are_measured()
-
-    def _lay_out_table(
-        self, table: pd.DataFrame, tables: Sequence[pd.DataFrame], verbatim: bool = False
-    ) -> None:
-        time, response = str(self.names["time"]), str(self.names["response"])
-        dose, censored = self.names["dose"], self.names["censored"]
-        seen = ~np.isnan(to_numbers(table[response]))
-        self._index(table, seen, tables, {"no response": int((~seen).sum())}, None, verbatim)
-
-        times = self._complete(time)
-        order = np.lexsort((times, self.covariates.owner[self.observed]))
-        self.observed, times = self.observed[order], times[order]
-        owner = self.covariates.owner[self.observed]
-        first_time = times[np.searchsorted(owner, np.arange(self.n_subjects))]
-        schedule = no_doses(first_time)
-        if dose is not None:
-            schedule = single_doses(self._single_dose(dose), first_time)
-        flags, limit = self._censoring(censored, None)
-        values = self._complete(response)
-        self.rows = Rows(
-            owner, times, values, flags, limit, owner, schedule.bounds[owner + 1], schedule
-        )
 
     @classmethod
     def from_nonmem(
@@ -174,9 +132,9 @@ class Data:
         events.check_nothing_is_lost()
         tables = []
         for each in as_tables(covariates):
-            ids = _spellings(each, "ID")
+            ids = subject_columns(each, "ID")
             tables.append(without_codes(with_numbers(each, ids), reader.missing, ids))
-        self._lay_out_events(events, tables, found.renamed)
+        vars(self).update(vars(lay_out_events(events, tables, found.renamed)))
         self._check_some_are_measured()
         limits = self.rows.response[self.rows.censored == 1]
         renamed = "CENS" in (str(name).upper() for name in found.reader.columns.values())
@@ -188,25 +146,21 @@ class Data:
 
         own, unused = self.left_out, {k: n for k, n in events.unused_responses.items() if n}
         rows, subjects = own["rows"] + sum(found.reasons.values()), own["subjects"] + found.subjects
-        self.reader, self.left_out = (
-            found.reader,
-            LeftOut(
-                {"rows": rows, "subjects": subjects, **unused},
-                {
-                    **found.reasons,
-                    **own.reasons,
-                    **unused,
-                    "subjects ignored whole": found.subjects,
-                },
-            ),
-        )
+        reasons = {
+            **found.reasons,
+            **own.reasons,
+            **unused,
+            "subjects ignored whole": found.subjects,
+        }
+        self.left_out = LeftOut({"rows": rows, "subjects": subjects, **unused}, reasons)
+        self.reader = found.reader
         return self
 
     @classmethod
     def _of_records(
         cls,
         records: pd.DataFrame,
-        names: Mapping[str, str | None] | None,
+        names: Names | None,
         tables: Sequence[pd.DataFrame],
         verbatim: bool,
     ) -> Self:
@@ -216,117 +170,15 @@ class Data:
         """
         self = cls.__new__(cls)
         if names is None:
-            self._lay_out_events(Events(records), tables, None, verbatim)
+            vars(self).update(vars(lay_out_events(Events(records), tables, None, verbatim)))
         else:
-            self.names = dict(names)
-            self._lay_out_table(records, tables, verbatim)
+            vars(self).update(vars(lay_out_table(records, names, tables, verbatim)))
         return self
-
-    def _lay_out_events(
-        self,
-        events: Events,
-        tables: Sequence[pd.DataFrame],
-        ids: Mapping[str, str] | None,
-        verbatim: bool = False,
-    ) -> None:
-        check_size("observations", events.seen.sum())
-        self.names = {role: events.names.get(key) for role, key in _ROLES.items()} | {"dose": None}
-        self.events = True
-        unseen, flagged = events.samples & ~events.seen, events.values["MDV"] == 1
-        reasons = {"no response": (unseen & ~flagged).sum(), "MDV is 1": (unseen & flagged).sum()}
-        kept = self._index(events.table, events.seen, tables, reasons, ids, verbatim)
-        schedule, period, last = events.schedule(kept, self.covariates.owner)
-        at = self.observed
-        measured = events.values["TIME"][kept][at], self._complete(events.names["DV"])
-        censoring = self._censoring(self.names["censored"], self.names["limit"])
-        self.rows = Rows(
-            self.covariates.owner[at], *measured, *censoring, period[at], last[at], schedule
-        )
-
-    def _index(
-        self,
-        table: pd.DataFrame,
-        seen: Array,
-        tables: Sequence[pd.DataFrame],
-        reasons: Mapping[str, int],
-        ids: Mapping[str, str] | None,
-        verbatim: bool,
-    ) -> Array:
-        """Number the subjects that have an observation; return the records that are theirs."""
-        subject = str(self.names["subject"])
-        labels = to_labels(table[subject], exact=verbatim)
-        if (nameless := seen & labels.isna().to_numpy()).any():
-            raise ValueError(
-                f"Column {subject!r} is blank in rows {listing(table.index[nameless])}."
-            )
-        if not seen.any():
-            raise ValueError(f"Column {self.names['response']!r} holds no observation.")
-        self.subjects = sort_labels(labels[seen]).rename("subject")
-        check_size("subjects", len(self.subjects))
-        idle = labels.nunique() - len(self.subjects)
-        self.left_out = LeftOut(
-            {"subjects": idle, "rows": sum(reasons.values())},
-            {**reasons, "subjects with no observation": idle},
-        )
-        owner = self.subjects.get_indexer(pd.Index(labels))
-        kept = np.flatnonzero(owner >= 0)
-        kept = kept[np.argsort(owner[kept], kind="stable")]
-        table, *tables = (each.copy(deep=False) for each in (table, *tables))
-        alleles = take_alleles([table, *tables])
-        matched, others = match_tables(tables, subject, self.subjects, ids=ids, exact=verbatim)
-        unobserved = (table[(owner < 0) & labels.notna().to_numpy()], *others)
-        self.covariates = Covariates(
-            self.subjects, table.iloc[kept], owner[kept], matched, unobserved, alleles, verbatim
-        )
-        self.observed = np.flatnonzero(seen[kept])
-        return kept
 
     def _check_some_are_measured(self) -> None:
         if self.rows.censored.all():
             flag = self.names["censored"]
             raise ValueError(f"Column {flag!r} marks every observation as censored.")
-
-    def _complete(self, name: str) -> Array:
-        cells = column_of(self.table, name)
-        values = to_numbers(cells)
-        if np.isnan(values).any():
-            raise ValueError(
-                f"Column {name!r} is blank in rows {listing(cells.index[np.isnan(values)])}. "
-                "Fill it in or drop those rows."
-            )
-        return values
-
-    def _single_dose(self, name: str) -> Array:
-        try:
-            amount = to_numbers(self.covariates.by_subject(name))
-        except ValueError as error:
-            raise ValueError(
-                "dose= needs one amount for each subject; use Data.from_nonmem "
-                f"for several. {error}"
-            ) from None
-        if (amount < 0).any():
-            raise ValueError(
-                f"{name!r} is negative for subjects {listing(self.subjects[amount < 0])}."
-            )
-        return amount
-
-    def _censoring(self, flag: str | None, limit: str | None) -> tuple[Array, Array]:
-        table = self.table
-        flags = np.nan_to_num(to_numbers(table[flag])) if flag else np.zeros(len(table))
-        if (bad := ~np.isin(flags, (-1, 0, 1))).any():
-            raise ValueError(
-                f"Column {flag!r} must be 1 (below the limit), -1 (above it) or 0, but rows "
-                f"{listing(table.index[bad])} hold {listing(np.unique(flags[bad]))}."
-            )
-        far = to_numbers(table[limit]) if limit else np.full(len(table), np.nan)
-        if (bad := flags * (to_numbers(table[str(self.names["response"])]) - far) < 0).any():
-            raise ValueError(
-                f"{limit} lies on the wrong side of the response in rows "
-                f"{listing(table.index[bad])}: it is the far end of the censored interval."
-            )
-        return flags, np.where(
-            np.isnan(far) | (flags == 0), np.where(flags < 0, np.inf, -np.inf), far
-        )
 
     @property
     def table(self) -> pd.DataFrame:
@@ -343,28 +195,6 @@ class Data:
         """The number of observations, censored ones included."""
         return len(self.observed)
 
-    def column(self, name: str) -> Array:
-        """A numeric argument of a curve, with one value for each observation."""
-        if name == "dose" and len(self.rows.schedule.doses):
-            return self._dose_column()
-        if name in self.covariates.records.columns:
-            values = pd.Series(to_numbers(column_of(self.table, name)))
-            if values.notna().all() or values.groupby(self.rows.subject).nunique().max() > 1:
-                return self._complete(name)
-        return to_numbers(self.covariates.by_subject(name))[self.rows.subject]
-
-    def _dose_column(self) -> Array:
-        schedule = self.rows.schedule
-        plain = np.delete(schedule.doses, [AMOUNT, COMPARTMENT], axis=1)
-        if plain.any() or (np.diff(schedule.bounds) != 1).any() or len(schedule.compartments) > 1:
-            raise ValueError(
-                "The curve's `dose` argument stands for one bolus at time 0, but these records "
-                "hold other dosing. Give the curve a `doses` argument and use doses.remaining()."
-            )
-        given = self.rows.last > schedule.bounds[self.rows.period]
-        doses = schedule.doses[self.rows.period]
-        return doses[:, AMOUNT] * (given | (self.rows.time > doses[:, TIME]))
-
     def keep(self, columns: Iterable[str]) -> Self:
         """The same data with only these of the subject tables' columns, and every record."""
         other = copy.copy(self)
@@ -374,30 +204,14 @@ class Data:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the observations and doses, whatever the order of rows and subjects."""
-        rows = self.rows
-        doses = rows.schedule.doses
-        given = doses[:, AMOUNT] > 0
-        totals = np.zeros(self.n_subjects, dtype=np.uint64)
-        for owner, part in (
-            (rows.subject, np.column_stack([rows.time, rows.response, rows.censored, rows.limit])),
-            (rows.schedule.subject[rows.schedule.period[given]], doses[given]),
-        ):
-            np.add.at(
-                totals, owner, pd.util.hash_pandas_object(pd.DataFrame(part + 0.0), index=False)
-            )
-        return hashlib.sha256(np.sort(totals).tobytes()).hexdigest()
+        return self.rows.digest()
 
     def __repr__(self) -> str:
         text = f"Data: {self.n_subjects} subjects, {self.n_obs} observations"
         if censored := np.count_nonzero(self.rows.censored):
             text += f" ({censored} censored)"
-        if doses := len(self.rows.schedule.doses):
+        if doses := self.rows.n_doses:
             text += f", {doses} doses"
         if any(self.left_out.values()):
             text += f"; left out {self.left_out.describe()}"
         return text
-
-
-def _spellings(table: pd.DataFrame, subject: str) -> list[str]:
-    """The columns of a covariate table that may hold the subjects' labels."""
-    return list(table.columns[table.columns.str.lower() == subject.lower()])

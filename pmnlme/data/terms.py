@@ -128,7 +128,7 @@ class Formula(ABC):
 def _as_numbers(column: pd.Series) -> Array:
     if is_text(column) and column.str.lower().isin(TRUTH).all():
         column = column.str.lower().map(TRUTH)
-    return to_numbers(column)
+    return to_numbers(column, f"If {column.name} is a factor, use C({column.name}).")
 
 
 class _Reading(Formula):

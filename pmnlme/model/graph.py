@@ -25,18 +25,15 @@ type Inputs = Mapping[str, TensorVariable]
 
 def arrays(rows: Rows) -> dict[str, Array]:
     """Everything that a graph may read from the data, by the name of its input."""
-    schedule, (dose, dose_row, first) = rows.schedule, rows.own_doses
+    dose = rows.own_doses[0]
     return {
         "subject": rows.subject,
+        "segment": rows.segment,
         "time": rows.time,
         "response": rows.response,
         "censored": rows.censored,
         "limit": rows.limit,
-        "first": first,
-        "last": first + rows.last - schedule.bounds[rows.period],
-        "origin": schedule.origin[rows.period],
-        "doses": schedule.doses[dose],
-        "dose_row": dose_row,
+        **rows.dose_arrays(),
         **{f"column {name}": values for name, values in rows.columns.items()},
         **{f"dose_column {name}": values[dose] for name, values in rows.dose_columns.items()},
     }
@@ -111,11 +108,11 @@ class Graphs:
         }
         self._phi = phi = pt.tensor("phi", dtype="float64", shape=(None, None, None))
         params: Mapping[str, Param] = {**template.params, **residual.params}
-        subject = inputs["subject"]
+        subject, segment = inputs["subject"], inputs["segment"]
         self._working = working = [phi[index] for index in range(len(params))]
         self._transformed = list(map(Param.symbolic, params.values(), working))
         natural = {
-            name: each[subject] for name, each in zip(params, self._transformed, strict=True)
+            name: each[segment] for name, each in zip(params, self._transformed, strict=True)
         }
         self._natural, self._residual = natural, residual
         self.residual = np.array([name in residual.params for name in params])

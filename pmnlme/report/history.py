@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.columns import to_labels, to_numbers
+from pmnlme.data.columns import changes_within, to_labels, to_numbers
 from pmnlme.data.events import DOSE_COLUMNS, Events, event_names, numbers_of
 from pmnlme.data.table import Data
 from pmnlme.runtime.arrays import Array
@@ -20,8 +20,8 @@ from pmnlme.runtime.messages import listing
 
 
 @dataclass(frozen=True)
-class Records:
-    """A table, and beside it `facts` about each of its rows.
+class Timeline:
+    """A table of records, and beside it `facts` about each.
 
     These are the subject's number, the time, the response, EVID, whether the row `starts` a
     period, and its `source`: a row of the request, or -1 for one that is borrowed from the fit.
@@ -122,7 +122,7 @@ def _nearest(groups: Array, times: Array, group: Array, time: Array) -> Array:
     return np.where(groups[after - 1] == group, rows[after - 1], first)
 
 
-def among_events(samples: Records, history: Records, subjects: pd.Index) -> Records:
+def among_events(samples: Timeline, history: Timeline, subjects: pd.Index) -> Timeline:
     """The samples in their places among the other events of the history.
 
     A sample that has a `place`, a record of the history, keeps it. Another takes the place of the
@@ -145,11 +145,11 @@ def among_events(samples: Records, history: Records, subjects: pd.Index) -> Reco
     place[free] = np.where(times[before] <= time, before + 0.5, -1)[free]
 
     others = history.assign(place=np.arange(len(sampled)), free=False, asked=-1).take(~sampled)
-    both = Records.join([others, samples.assign(place=place, free=free)])
+    both = Timeline.join([others, samples.assign(place=place, free=free)])
     return both.take(np.lexsort((both["time"], both["place"], both["subject"])))
 
 
-def _refuse_restarts(history: Records, wanted: Array, subjects: pd.Index) -> None:
+def _refuse_restarts(history: Timeline, wanted: Array, subjects: pd.Index) -> None:
     order = np.argsort(history["subject"], kind="stable")
     subject, time = history["subject"][order], history["time"][order]
     back = subject[1:][(np.diff(time) < 0) & (np.diff(subject) == 0)]
@@ -161,7 +161,12 @@ def _refuse_restarts(history: Records, wanted: Array, subjects: pd.Index) -> Non
 
 
 def with_covariates(
-    records: Records, given: Records, past: Records, old: Data, subjects: pd.Index, names: list[str]
+    records: Timeline,
+    given: Timeline,
+    past: Timeline,
+    old: Data,
+    subjects: pd.Index,
+    names: list[str],
 ) -> tuple[pd.DataFrame, list[pd.DataFrame]]:
     """The records' table and tables of subjects, with the columns that the request leaves out."""
     covariates, table = old.covariates, records.table.copy(deep=False)
@@ -188,7 +193,7 @@ def with_covariates(
             filled = cells.notna().to_numpy()
             told = np.isin(subject, given["subject"][filled])
             column = column.mask(~told & ~borrowed)
-            if (told & borrowed).any() and not _varies(old, name):
+            if (told & borrowed).any() and not covariates.varies(name):
                 column = column.mask(told & borrowed)
             made = borrowed | records.facts.get("made", False)
             column = _filled(column, told & made, records, given, cells)
@@ -196,7 +201,7 @@ def with_covariates(
             cells = covariates.cells(past.table, name, _present(old, name))
             untold = ~told & ~borrowed
             if old.events:
-                changing = _changing(cells, past["subject"])
+                changing = changes_within(cells, past["subject"])
                 _refuse_restarts(past, np.intersect1d(changing, subject[untold]), subjects)
             column = _filled(column, untold, records, past, cells)
         for each in (each for each in stored if name in each):
@@ -212,7 +217,7 @@ def with_covariates(
 
 
 def _filled(
-    column: pd.Series, where: Array, records: Records, source: Records, cells: pd.Series
+    column: pd.Series, where: Array, records: Timeline, source: Timeline, cells: pd.Series
 ) -> pd.Series:
     """The column with its blanks carried forward from the `cells` of other records."""
     blank, usable = np.flatnonzero(where & column.isna().to_numpy()), cells.notna().to_numpy()
@@ -234,21 +239,6 @@ def _present(data: Data, name: str) -> list[str]:
     return [str(word) for column in words for word in column.dropna().unique()]
 
 
-def _varies(data: Data, name: str) -> bool:
-    """Whether a column belongs to the records, and not to the subjects."""
-    covariates = data.covariates
-    return name in covariates.records and bool(
-        len(_changing(covariates.cells(covariates.records, name), covariates.owner))
-    )
-
-
-def _changing(cells: pd.Series, subject: Array) -> Array:
-    """The subjects whose cells hold more than one value."""
-    value, distinct = pd.factorize(cells)
-    pairs = np.unique((subject * len(distinct) + value)[value >= 0])
-    return np.flatnonzero(np.bincount(pairs // max(1, len(distinct))) > 1)
-
-
 def with_every_route(table: pd.DataFrame, old: Data) -> pd.DataFrame:
     """Event records that dose each compartment that the fitted ones do, where nothing sees it.
 
@@ -258,7 +248,7 @@ def with_every_route(table: pd.DataFrame, old: Data) -> pd.DataFrame:
     names = event_names(table)
     amount, route = (numbers_of(table, names.get(key)) for key in ("AMT", "CMT"))
     dosed = np.fmax(route, 1)[amount > 0]
-    if not (lacking := sorted(old.rows.schedule.compartments - set(dosed))):
+    if not (lacking := sorted(old.rows.compartments - set(dosed))):
         return table
     values = dict.fromkeys(DOSE_COLUMNS, 0) | {"AMT": 1, "EVID": 4, "CMT": lacking}
     extra = table.iloc[[-1] * len(lacking)]
@@ -266,17 +256,16 @@ def with_every_route(table: pd.DataFrame, old: Data) -> pd.DataFrame:
     return pd.concat([table, extra], ignore_index=True)
 
 
-def start_times(records: Records, given: Records, old: Data, known: Array, events: bool) -> Array:
+def start_times(records: Timeline, given: Timeline, old: Data, known: Array, events: bool) -> Array:
     """When each subject's first period starts, which is when an ODE has its initial values.
 
     A subject of the fit starts when it did there, and a new one when all those did. If they
     differed, it starts as they did: with its first event or response. A time that is only asked
     for is no event.
     """
-    schedule = old.rows.schedule
-    fitted = schedule.origin[np.searchsorted(schedule.subject, np.arange(old.n_subjects))]
+    fitted = old.rows.first_origin
 
-    def earliest(x: Records, counted: Array) -> Array:
+    def earliest(x: Timeline, counted: Array) -> Array:
         """Each subject's first time among the `counted` records of its first period."""
         reset, times = np.full(len(known), len(counted)), np.full(len(known), np.nan)
         np.minimum.at(reset, x["subject"][x["starts"]], np.flatnonzero(x["starts"]))

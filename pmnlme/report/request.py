@@ -7,12 +7,12 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.alleles import align
+from pmnlme.data.alleles import align, take_alleles, warn_of_unknown_alleles
 from pmnlme.data.clock import ORDERS
 from pmnlme.data.columns import column_of, tidy, to_labels, to_numbers
-from pmnlme.data.covariates import take_alleles, text_columns
+from pmnlme.data.covariates import text_columns
 from pmnlme.data.event_reader import plain_header
-from pmnlme.data.events import EVENT_COLUMNS, Events, check_flags, event_names
+from pmnlme.data.events import EVENT_COLUMNS, ROLES, Events, check_flags, event_names, output_names
 from pmnlme.data.labels import as_id, as_text, as_value, fold, recode
 from pmnlme.data.missing import with_numbers
 from pmnlme.data.table import Data
@@ -57,8 +57,7 @@ class Request:
         # A long table with no dose of its own holds more samples of whatever was fitted.
         events = new.events or (old.events and names["dose"] is None)
         if events and not new.events:
-            roles = {"subject": "ID", "time": "TIME", "response": "DV", "censored": "CENS"}
-            moves = {names[role]: key for role, key in roles.items() if names[role]}
+            moves = {names[role]: key for role, key in ROLES.items() if names.get(role)}
             unmeant = table.columns.str.upper().isin(EVENT_COLUMNS) & ~table.columns.isin(moves)
             table = table.loc[:, ~unmeant].rename(columns=moves)
         elif not events:
@@ -125,16 +124,12 @@ class Request:
             names = {"subject": own["ID"], "time": own["TIME"], "response": own["DV"], "dose": None}
             wanted = [*wanted, *own.values(), *output_names(table)]
         read = [*wanted, *names.values()]
-        table, *tables = (
-            align(each.loc[:, each.columns.isin(read)], alleles, old.covariates.alleles)
-            for each in (table, *self.tables)
-        )
+        parts = [each.loc[:, each.columns.isin(read)] for each in (table, *self.tables)]
+        fitted_alleles = old.covariates.alleles
+        table, *tables = (align(each, alleles, fitted_alleles) for each in parts)
+        columns = table.columns.append([each.columns for each in tables])
+        warn_of_unknown_alleles(columns, alleles, fitted_alleles)
         return replace(self, table=table, tables=tables, names=names)
-
-
-def output_names(table: pd.DataFrame) -> list[str]:
-    """The columns that say which output a record is of."""
-    return [name for name in table.columns.tolist() if name.upper() in ("DVID", "YTYPE")]
 
 
 def _on_fitted_clock(new: Data, old: Data, subjects: pd.Series) -> Array:

@@ -1,6 +1,6 @@
 """The rows at which to predict or simulate."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -8,20 +8,20 @@ import pandas as pd
 
 from pmnlme.data.columns import sort_labels, to_numbers
 from pmnlme.data.covariates import Covariates
-from pmnlme.data.events import DOSE_COLUMNS, EVENT_COLUMNS, event_names
+from pmnlme.data.events import DOSE_COLUMNS, EVENT_COLUMNS, event_names, output_names
 from pmnlme.data.genotypes import Genotypes
 from pmnlme.data.rows import Rows
 from pmnlme.data.table import Data
 from pmnlme.model.estimates import Estimates
 from pmnlme.model.model import Model
 from pmnlme.report.history import (
-    Records,
+    Timeline,
     among_events,
     start_times,
     with_covariates,
     with_every_route,
 )
-from pmnlme.report.request import Request, output_names
+from pmnlme.report.request import Request
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
@@ -51,14 +51,12 @@ class Targets:
     ) -> Self:
         """The fitted rows, new data or a new table; at `times` for each subject if given."""
         model, old = estimates.model, estimates.model.data
-        if new is None and times is None:
-            every, subjects = np.arange(old.n_obs), np.arange(old.n_subjects)
-            places = old.table.index, old.covariates.records, old.observed
-            return cls(old.subjects, model.rows, None, subjects, every < 0, every, *places)
         if times is not None:
             times = to_numbers(pd.Series(np.atleast_1d(times), name="times"))
             if not len(times) or np.isnan(times).any():
                 raise ValueError("times must hold numbers.")
+        if new is None and (times is None or _only_time_varies(model)):
+            return cls._fitted(model, times)
         chosen = [name for each in estimates.designs.values() for name in each.columns_read]
         wanted = list(dict.fromkeys([*model.columns_read, *chosen]))
         read = [*wanted, *filter(None, [old.names["dose"]])]
@@ -74,6 +72,18 @@ class Targets:
         return cls._complete(model, request, wanted, times)
 
     @classmethod
+    def _fitted(cls, model: Model, times: Array | None) -> Self:
+        """The fitted rows, or each subject's first row moved to each of `times`."""
+        old, rows = model.data, model.rows
+        subjects, index, source = np.arange(old.n_subjects), old.table.index, old.observed
+        if times is not None:
+            first = rows.starts.repeat(len(times))
+            rows = rows.pick(first, time=np.tile(times, len(subjects)))
+            index, source = pd.RangeIndex(len(first)), source[first]
+        every, records = np.arange(len(index)), old.covariates.records
+        return cls(old.subjects, rows, None, subjects, every < 0, every, index, records, source)
+
+    @classmethod
     def _complete(
         cls, model: Model, request: Request, wanted: list[str], times: Array | None
     ) -> Self:
@@ -84,7 +94,7 @@ class Targets:
         if not len(subjects):
             raise ValueError("The table has no row to predict at. Add some, or give times=.")
         known = old.subjects.get_indexer(subjects)
-        given = Records.read(
+        given = Timeline.read(
             request.table, subjects.get_indexer(pd.Index(labels)), time, response, events
         )
         wanted = [
@@ -94,7 +104,7 @@ class Targets:
             and not (events and name.upper() in set(EVENT_COLUMNS) - {"C"})
             and not any(name in each for each in request.tables)
         ]
-        past = Records.fitted(old, subjects, wanted)
+        past = Timeline.fitted(old, subjects, wanted)
 
         records = _samples(request, given, times, len(subjects))
         if (blank := np.isnan(records["time"])).any():
@@ -115,16 +125,11 @@ class Targets:
             old.covariates.verbatim,
         )
 
-        rows, at = data.rows, data.covariates.records.index.to_numpy()[data.observed]
+        at = data.covariates.records.index.to_numpy()[data.observed]
         facts = {fact: values[at] for fact, values in records.facts.items()}
-        schedule = rows.schedule
-        origin = schedule.origin.copy()
-        first = np.searchsorted(schedule.subject, np.arange(len(subjects)))
-        origin[first] = start_times(records, given, old, known, events)
-        last = rows.last
+        data.rows = data.rows.with_first_origin(start_times(records, given, old, known, events))
         if events:
-            last = np.where(facts["free"], schedule.given_by(rows.period, rows.time), last)
-        data.rows = replace(rows, last=last, schedule=replace(schedule, origin=origin))
+            data.rows = data.rows.after_doses(facts["free"])
 
         asked = facts["asked"]
         order = np.argsort(asked)[(asked < 0).sum() :]
@@ -148,27 +153,34 @@ class Targets:
         return pd.DataFrame(place | columns).iloc[self.order].set_axis(self.index)
 
 
-def _samples(request: Request, given: Records, times: Array | None, subjects: int) -> Records:
+def _only_time_varies(model: Model) -> bool:
+    """Whether all of a subject's records have the same doses behind them and the same columns."""
+    data, columns = model.data, set(model.template.columns)
+    own = columns & {data.names["time"], data.names["response"]}
+    return not (data.events or own or any(map(data.covariates.varies, columns)))
+
+
+def _samples(request: Request, given: Timeline, times: Array | None, subjects: int) -> Timeline:
     """The rows to evaluate. `asked` is a row's place in the answer, or -1 if it only informs."""
     if times is None:
         rows = np.searchsorted(given["source"], request.asked)
         return given.take(rows).assign(asked=np.arange(len(rows)), made=False)
     grid = given.assign(time=np.nan_to_num(given["time"])).at(times, subjects)
     measured = given.take(~np.isnan(given["response"])).assign(asked=-1, made=False)
-    return Records.join([grid.assign(asked=np.arange(len(grid.table)), made=True), measured])
+    return Timeline.join([grid.assign(asked=np.arange(len(grid.table)), made=True), measured])
 
 
 def _with_doses(
-    samples: Records, given: Records, past: Records, old: Data, subjects: pd.Index
-) -> Records:
+    samples: Timeline, given: Timeline, past: Timeline, old: Data, subjects: pd.Index
+) -> Timeline:
     """The samples among each subject's doses and resets: the table's, or else those of the fit."""
     own = np.unique(given["subject"][np.isin(given["evid"], (1, 3, 4))])
     parts = [given.take(np.isin(given["subject"], own))]
     if old.events:
         parts.append(past.take(~np.isin(past["subject"], own)))
-    history = Records.join(parts).assign(made=False)
+    history = Timeline.join(parts).assign(made=False)
     undosed = ~np.isin(np.arange(len(subjects)), history["subject"])
-    if undosed.any() and len(old.rows.schedule.doses) and "AMT" not in event_names(given.table):
+    if undosed.any() and old.rows.n_doses and "AMT" not in event_names(given.table):
         raise ValueError(
             f"New subjects need their dose records: give AMT for {listing(subjects[undosed])}, as "
             "in the fitted data."
@@ -178,12 +190,12 @@ def _with_doses(
     return among_events(samples, history, subjects)
 
 
-def _plain_samples(table: pd.DataFrame, records: Records, request: Request) -> pd.DataFrame:
+def _plain_samples(table: pd.DataFrame, records: Timeline, request: Request) -> pd.DataFrame:
     """The table with every sample an observation, which is censored only if it was measured."""
     names = event_names(table) if request.events else {"CENS": request.names["censored"]}
     unmeasured = np.isnan(records["response"])
     blanked = dict.fromkeys(("CENS", "LIMIT"), unmeasured)
-    blanked |= dict.fromkeys((*DOSE_COLUMNS, "CMT"), records["made"])
+    blanked |= dict.fromkeys(DOSE_COLUMNS, records["made"])
     for key, where in blanked.items():
         if (name := names.get(key)) is not None:
             cells = table[name] if table[name].dtype.kind in "iuf" else table[name].mask(where)
