@@ -74,31 +74,25 @@ class MarkerTable(pd.DataFrame):
 
     def __finalize__(self, other: Any, method: str | None = None, **kwargs: Any) -> Self:
         super().__finalize__(other, method, **kwargs)  # type: ignore[misc]
-        parts = (
-            () if isinstance(other, pd.DataFrame | pd.Series) else getattr(other, "input_objs", ())
-        )
-        if parts and ALLELES not in self.attrs:
-            self.attrs[ALLELES] = _combined(list(parts), self.columns)
+        if ALLELES not in self.attrs and hasattr(other, "input_objs"):
+            self.attrs[ALLELES] = _combined(other.input_objs, self.columns)
         return self
 
 
 def _combined(parts: Sequence[pd.DataFrame | pd.Series], columns: pd.Index) -> str:
     """The alleles of a table made of `parts`. A marker has none if any part's counts have none."""
-    found, unknown = [], set()
+    found = []
     for part in parts:
-        own = (part.to_frame() if isinstance(part, pd.Series) else part).columns.intersection(
-            columns
-        )
-        alleles = read_alleles(part.attrs.get(ALLELES, ""))
-        found.append(alleles[alleles.index.isin(own)])
-        unknown.update(own[~own.isin(alleles.index)].tolist())
-    each = pd.concat(found)
-    first = each.mask(each.isin(_UNSEEN)).groupby(level=0, sort=False).first().fillna(_UNSEEN[0])
-    again = each[each.index.duplicated(keep=False)]
+        own = pd.DataFrame(part).columns.to_flat_index().intersection(columns.to_flat_index())
+        found.append(read_alleles(part.attrs.get(ALLELES, "")).reindex(own.astype("str")))
+    every = pd.concat(found)
+    shared = every.index.duplicated(keep=False)
+    again = every[shared].drop(every.index[shared & every["counted"].isna()]).rename_axis("marker")
+    first = again.mask(again.isin(_UNSEEN)).groupby("marker").first().fillna(_UNSEEN[0])
     if len(mixed := again.index[~_agree(first.loc[again.index], again)].unique()):
         warnings.warn(f"Markers {listing(mixed)} {_STACKED}", stacklevel=5)
-    first[first.index.isin(mixed)] = _MIXED
-    return write_alleles(first[~first.index.isin(unknown)])
+        first.loc[mixed] = _MIXED
+    return write_alleles(pd.concat([every[~shared].dropna(), first]))
 
 
 def warn_of_unknown_alleles(columns: pd.Index, given: str, fitted: str) -> None:
@@ -127,11 +121,11 @@ def align(table: pd.DataFrame, given: str, fitted: str) -> pd.DataFrame:
     same, swapped = _agree(ours, theirs), _agree(ours, theirs.iloc[:, ::-1])
     if len(mixed := markers[~same & (theirs["counted"] == _MIXED)]):
         raise ValueError(f"Markers {listing(mixed)} {_STACKED}")
-    if len(other := np.flatnonzero(~same & ~swapped)):
+    if len(other := markers[~same & ~swapped]):
+        has, had = ("/".join(each.loc[other[0]]) for each in (new, old))
         raise ValueError(
-            f"Markers {listing(markers[other])} have other alleles than in the fit: the first "
-            f"has {'/'.join(theirs.iloc[other[0]])}, but was fitted with {'/'.join(ours.iloc[other[0]])}. "
-            "Put both files on one strand and one assembly."
+            f"Markers {listing(other)} have other alleles than in the fit: the first has {has}, "
+            f"but was fitted with {had}. Put both files on one strand and one assembly."
         )
     table = table.copy(deep=False)
     for marker in markers[~same]:

@@ -56,10 +56,8 @@ class Covariates:
             tuple(table.loc[:, table.columns.isin(columns)] for table in group)
             for group in (self.tables, self.unobserved[1:])
         )
-        alleles = alleles_of(self.alleles, columns)
-        return replace(
-            self, tables=tables, unobserved=(self.unobserved[0], *others), alleles=alleles
-        )
+        unobserved, alleles = (self.unobserved[0], *others), alleles_of(self.alleles, columns)
+        return replace(self, tables=tables, unobserved=unobserved, alleles=alleles)
 
     def cells(self, table: pd.DataFrame, name: str, levels: Collection[str] = ()) -> pd.Series:
         """A covariate, blank wherever it is missing; `levels` are known not to be."""
@@ -124,7 +122,8 @@ class Covariates:
             wanted = np.flatnonzero(alone & (at >= 0))
             if len(wanted):
                 positions.append(wanted)
-                blocks.append(_as_array(table.iloc[:, usable[at[wanted]]]))
+                block = table.iloc[:, usable[at[wanted]]]
+                blocks.append(block.to_numpy(np.result_type(np.int8, *block.dtypes.unique())))
         if not blocks:
             return np.zeros(0, dtype=int), np.zeros((len(self.subjects), 0), dtype=np.int8)
         position = np.concatenate(positions)
@@ -132,11 +131,6 @@ class Covariates:
         if len(bad := np.flatnonzero(~np.isfinite(values.sum(axis=0)))):
             raise self.blank(names[position[bad[0]]], ~np.isfinite(values[:, bad[0]]))
         return position, values
-
-
-def _as_array(table: pd.DataFrame) -> Array:
-    kind = np.result_type(np.int8, *table.dtypes.unique())
-    return table.to_numpy(dtype=kind)
 
 
 def text_columns(table: pd.DataFrame) -> pd.DataFrame:

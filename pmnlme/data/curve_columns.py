@@ -40,9 +40,12 @@ def with_columns(data: Data, names: Sequence[str]) -> Rows:
                 f"the data. {covariates.unknown(name)}"
             )
         varies = len(changes_within(values, subject)) > 0
-        if np.isnan(columns[name]).any():
-            columns[name] = _without_blanks(data, name, columns[name], varies)
+        if not varies and np.isnan(columns[name]).any():
+            columns[name] = to_numbers(covariates.by_subject(name))[rows.subject]
         if varies:
+            # Event records need no value on observations if only doses read it, as tracing tells.
+            if not data.events and np.isnan(columns[name]).any():
+                complete(data.table[name])
             dose_columns[name] = at_doses
             if period is None or len(changes_within(values, period)):
                 changing.add(name)
@@ -60,16 +63,6 @@ def _bolus(rows: Rows) -> Array:
         )
     doses, given = schedule.doses[rows.period], rows.last > schedule.bounds[rows.period]
     return doses[:, AMOUNT] * (given | (rows.time > doses[:, TIME]))
-
-
-def _without_blanks(data: Data, name: str, values: Array, varies: bool) -> Array:
-    """A column that is blank at some observations, which take their subject's one value."""
-    if varies and data.events:
-        # The observations need no value if only the doses read it, which tracing will tell.
-        return values
-    if varies:
-        return complete(data.table[name])
-    return to_numbers(data.covariates.by_subject(name))[data.rows.subject]
 
 
 def _filled(values: Array, owner: Array) -> Array:

@@ -40,7 +40,8 @@ def read_events(
         )
     top = next((number for number in found if not _COMMENT.match(lines[number])), found[-1])
     header, separator = _header(lines[top], needed), _separator(lines[top])
-    records, ragged, least = {}, {}, len(_trim(header))
+    # Spreadsheets add empty cells at the end of the header.
+    records, ragged, least = {}, {}, max(at for at, name in enumerate(header) if name) + 1
     for number, line in enumerate(lines[top + 1 :], start=top + 2):
         remark = _COMMENT.match(line) or (separator != ";" and line.lstrip().startswith(";"))
         if not remark and any(cells := _cells(line, separator)) and cells != header:
@@ -78,12 +79,5 @@ def _header(line: str, needed: list[set[str]]) -> list[str]:
 
 def _cells(line: str, separator: str) -> list[str]:
     line = line.strip().replace("\t", " ") if separator == " " else line
-    return [
-        cell.strip()
-        for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    ]
-
-
-def _trim(header: list[str]) -> list[str]:
-    """The header without the empty cells that spreadsheets add at its end."""
-    return header[: max(at for at, name in enumerate(header) if name) + 1]
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]

@@ -166,25 +166,19 @@ class Events:
         )
         amount = np.where(endless, v["RATE"], v["AMT"])
         duration = np.where(by_rate, amount / np.where(by_rate, v["RATE"], 1), v["DUR"])
-        refuse(
-            by_rate & (v["DUR"] > 0) & ~np.isclose(duration, v["DUR"], rtol=1e-3),
-            "RATE and DUR disagree.",
-        )
+        differ = (v["DUR"] > 0) & ~np.isclose(duration, v["DUR"], rtol=1e-3)
+        refuse(differ, "RATE and DUR disagree.")
         repeats = ((v["ADDL"] > 0) | (v["SS"] > 0)) & ~endless
         refuse(repeats & (v["II"] == 0), "ADDL and SS need an interval in II.")
-        refuse(
-            endless & ((v["II"] > 0) | (v["ADDL"] > 0)),
-            "a constant infusion at steady state has no II or ADDL.",
-        )
-        refuse(
-            dose & (v["II"] > 0) & {"ADDL", "SS"}.isdisjoint(self.names),
-            "II is set, but there is no ADDL or SS column.",
-        )
+        repeated = (v["II"] > 0) | (v["ADDL"] > 0)
+        refuse(endless & repeated, "a constant infusion at steady state has no II or ADDL.")
+        if {"ADDL", "SS"}.isdisjoint(self.names):
+            refuse(dose & repeated, "II is set, but there is no ADDL or SS column.")
 
         interval = np.where(endless, np.inf, v["II"] * (v["SS"] > 0))
         infusion = duration * ~endless, by_rate & ~endless
         self._doses = np.column_stack([v["TIME"], amount, *infusion, interval, v["CMT"].clip(1)])
-        self._reset, self.starts = evid >= 3, (evid >= 3) | (v["SS"] == 1)
+        self.starts = (evid >= 3) | (v["SS"] == 1)
         self.evid, self.samples = evid, evid == 0
         self.seen = self.samples & (v["MDV"] == 0)
         self.response = np.full(len(evid), np.nan)
@@ -206,7 +200,7 @@ class Events:
         """As `expand_records`, for the records `kept`, sorted by their subjects `owner`."""
         time, fresh = self.values["TIME"][kept], np.diff(owner, prepend=-1) > 0
         self._refuse(
-            (np.diff(time, prepend=0) < 0) & ~fresh & ~self._reset[kept],
+            (np.diff(time, prepend=0) < 0) & ~fresh & (self.evid[kept] < 3),
             "TIME goes backwards. Sort each subject's records by time, or start the new period "
             "with EVID 3 or 4.",
             self.table.iloc[kept],

@@ -71,12 +71,6 @@ class Rows:
         """The first row of each subject."""
         return np.cumsum(self.counts) - self.counts
 
-    @cached_property
-    def _segments(self) -> tuple[Array, Array]:
-        """The first segment of each subject, and how many it has."""
-        counts = np.bincount(self.labels[:, 0])
-        return np.cumsum(counts) - counts, counts
-
     def rows_of(self, subjects: Array) -> Array:
         """The rows of these subjects, in the order given."""
         return ranges(self.starts[subjects], self.counts[subjects])
@@ -101,7 +95,8 @@ class Rows:
         segment = subject = numbers.repeat(self.counts[subjects])
         segments = subjects
         if len(self.labels) > self.n_subjects:
-            first, counts = (each[subjects] for each in self._segments)
+            first, end = np.searchsorted(self.labels[:, 0], [subjects, subjects + 1])
+            counts = end - first
             segment = self.segment[rows] + (counts.cumsum() - counts - first)[subject]
             segments, numbers = ranges(first, counts), numbers.repeat(counts)
         labels = self.labels.take(segments, axis=0)
@@ -166,13 +161,10 @@ class Rows:
     def dose_arrays(self) -> dict[str, Array]:
         """`own_doses` as a graph reads them: doses ``first:last`` precede each row."""
         dose, dose_row, first = self.own_doses
-        return {
-            "first": first,
-            "last": first + self.last - self.schedule.bounds[self.period],
-            "origin": self.origin,
-            "doses": self.schedule.doses[dose],
-            "dose_row": dose_row,
-        }
+        last, doses = first + self.last - self.schedule.bounds[self.period], self.schedule.doses
+        return dict(
+            first=first, last=last, origin=self.origin, doses=doses[dose], dose_row=dose_row
+        )
 
     @property
     def latest_dose(self) -> Array:

@@ -67,10 +67,8 @@ def _evidence(targets: Targets, fitted: Rows) -> tuple[Array, Array]:
         replicate = pd.Series(subject).groupby(parts).cumcount()
         return pd.MultiIndex.from_arrays([*parts, replicate.to_numpy()])
 
-    new, old = (
-        keys(targets.known[rows.subject], rows),
-        keys(fitted.subject[earlier], fitted.pick(earlier)),
-    )
+    new = keys(targets.known[rows.subject], rows)
+    old = keys(fitted.subject[earlier], fitted.pick(earlier))
     fresh = ~new.isin(old)
     replaced = old.droplevel([2, 3, 4]).isin(new[fresh].droplevel([2, 3, 4])) & ~old.isin(new)
     return measured[fresh], earlier[~replaced]
@@ -93,10 +91,8 @@ class _WithEarlier(Density):
         return values
 
     def take(self, subjects: Array) -> Density:  # type: ignore[override]
-        at, new = (
-            pd.Index(self._returning).get_indexer(pd.Index(subjects)),
-            self._new.take(subjects),
-        )
+        at = pd.Index(self._returning).get_indexer(pd.Index(subjects))
+        new = self._new.take(subjects)
         if not len(returning := np.flatnonzero(at >= 0)):
             return new
         at = at[returning]

@@ -188,17 +188,18 @@ def with_covariates(
         if name in given.table and not borrowed.any() and column.notna().all():
             continue
         column, told = column.astype(object), np.zeros(len(table), dtype=bool)
+        levels = _fitted_words(old, name)
         if name in given.table:
-            cells = covariates.cells(given.table, name, _present(old, name))
+            cells = covariates.cells(given.table, name, levels)
             filled = cells.notna().to_numpy()
             told = np.isin(subject, given["subject"][filled])
             column = column.mask(~told & ~borrowed)
             if (told & borrowed).any() and not covariates.varies(name):
                 column = column.mask(told & borrowed)
-            made = borrowed | records.facts.get("made", False)
+            made = borrowed | records["made"]
             column = _filled(column, told & made, records, given, cells)
         if name in past.table:
-            cells = covariates.cells(past.table, name, _present(old, name))
+            cells = covariates.cells(past.table, name, levels)
             untold = ~told & ~borrowed
             if old.events:
                 changing = changes_within(cells, past["subject"])
@@ -231,7 +232,7 @@ def _filled(
     return pd.Series(values, column.index, dtype=object)
 
 
-def _present(data: Data, name: str) -> list[str]:
+def _fitted_words(data: Data, name: str) -> list[str]:
     """The words that are values of a fitted column, though alone they might mark a missing one."""
     covariates = data.covariates
     holders = [table for table in (covariates.records, *covariates.tables) if name in table]

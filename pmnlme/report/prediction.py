@@ -94,9 +94,8 @@ def predict(
         for part in chunks(len(rows.time), max(1, draws // 4)):
             curve, response = model.draw(rows.pick(np.arange(len(rows.time))[part]), phi, rng)
             values = curve if interval == "confidence" else response
-            bounds.append(
-                (np.nanquantile if np.isnan(values).any() else np.quantile)(values, tails, axis=0)
-            )
+            quantile = np.nanquantile if np.isnan(values).any() else np.quantile
+            bounds.append(quantile(values, tails, axis=0))
             progress.show("Intervals", part.start, len(rows.time))
         lower, upper = np.hstack(bounds)
         return targets.frame(**columns, lower=lower, upper=upper)
@@ -141,9 +140,8 @@ def simulate(
             found = estimate(result)
             estimates = found.draws(replicates, rng)[0] if is_posterior(result) else found.point
         model, targets = estimates.model, Targets.read(estimates, data)
-        phi = estimates.mean(targets.covariates) + new_effects(
-            estimates, len(targets.known), replicates, rng
-        )
+        effects = new_effects(estimates, len(targets.known), replicates, rng)
+        phi = estimates.mean(targets.covariates) + effects
         response, flags = targets.rows.censor(model.draw(targets.rows, phi, rng)[1], model.rows)
     records, names = targets.records, (data if isinstance(data, Data) else model.data).names
     table = records.iloc[np.tile(np.arange(len(records)), replicates)].reset_index(drop=True)
@@ -152,10 +150,5 @@ def simulate(
             column = np.full((replicates, len(records)), np.nan if role == "response" else 0)
             column[:, targets.source] = values
             table[name] = column.ravel()
-    return table.assign(
-        **{
-            "replicate_" if "replicate" in table else "replicate": np.repeat(
-                np.arange(replicates), len(records)
-            )
-        }
-    )
+    name = "replicate_" if "replicate" in table else "replicate"
+    return table.assign(**{name: np.repeat(np.arange(replicates), len(records))})

@@ -14,13 +14,8 @@ from pmnlme.data.rows import Rows
 from pmnlme.data.table import Data
 from pmnlme.model.estimates import Estimates
 from pmnlme.model.model import Model
-from pmnlme.report.history import (
-    Timeline,
-    among_events,
-    start_times,
-    with_covariates,
-    with_every_route,
-)
+from pmnlme.report import history
+from pmnlme.report.history import Timeline
 from pmnlme.report.request import Request
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
@@ -112,22 +107,19 @@ class Targets:
             raise ValueError(f"Column {time!r} is blank in rows {listing(where[blank])}.")
         if events:
             records = _with_doses(records, given, past, old, subjects)
-        table, tables = with_covariates(records, given, past, old, subjects, wanted)
+        table, tables = history.with_covariates(records, given, past, old, subjects, wanted)
         table[subject], table[time] = subjects[records["subject"]], records["time"]
         table[response] = np.nan_to_num(records["response"])
         table = _plain_samples(table, records, request)
         if events and "doses" in model.template.columns:
-            table = with_every_route(table, old)
-        data = Data._of_records(
-            table,
-            None if events else request.names,
-            [*request.tables, *tables],
-            old.covariates.verbatim,
-        )
+            table = history.with_every_route(table, old)
+        names, tables = None if events else request.names, [*request.tables, *tables]
+        data = Data._of_records(table, names, tables, old.covariates.verbatim)
 
         at = data.covariates.records.index.to_numpy()[data.observed]
         facts = {fact: values[at] for fact, values in records.facts.items()}
-        data.rows = data.rows.with_first_origin(start_times(records, given, old, known, events))
+        origin = history.start_times(records, given, old, known, events)
+        data.rows = data.rows.with_first_origin(origin)
         if events:
             data.rows = data.rows.after_doses(facts["free"])
 
@@ -178,8 +170,8 @@ def _with_doses(
     parts = [given.take(np.isin(given["subject"], own))]
     if old.events:
         parts.append(past.take(~np.isin(past["subject"], own)))
-    history = Timeline.join(parts).assign(made=False)
-    undosed = ~np.isin(np.arange(len(subjects)), history["subject"])
+    events = Timeline.join(parts).assign(made=False)
+    undosed = ~np.isin(np.arange(len(subjects)), events["subject"])
     if undosed.any() and old.rows.n_doses and "AMT" not in event_names(given.table):
         raise ValueError(
             f"New subjects need their dose records: give AMT for {listing(subjects[undosed])}, as "
@@ -187,7 +179,7 @@ def _with_doses(
         )
     place = pd.Index(parts[0]["source"]).get_indexer(pd.Index(samples["source"]))
     samples = samples.assign(place=np.where((place < 0) | samples["made"], np.nan, place))
-    return among_events(samples, history, subjects)
+    return history.among_events(samples, events, subjects)
 
 
 def _plain_samples(table: pd.DataFrame, records: Timeline, request: Request) -> pd.DataFrame:
