@@ -173,7 +173,10 @@ def test_dates_and_durations_are_refused(start):
 
 @pytest.mark.parametrize(
     ("residual", "message"),
-    [("proportional", "Rows 0, 11, .*combined"), ("lognormal", "Rows 11, 22, .*positive response")],
+    [
+        ("proportional", "Rows 0, 11, .*combined"),
+        ("lognormal", "Rows 11, 22, .*positive response"),
+    ],
 )
 def test_zeros_name_the_rows(residual, message):
     with pytest.raises(ValueError, match=message):

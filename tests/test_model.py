@@ -1,7 +1,6 @@
 import pickle
 
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
 import pytest
 from scipy import special
@@ -91,15 +90,8 @@ def test_a_redefined_curve_is_never_stale():
     assert found[0] == pytest.approx(2 * found[1], rel=1e-3)
 
 
-def test_one_compilation_serves_every_fit_and_search(monkeypatch):
-    fit(linear_model(*linear(0)))
-    compiled, function = [], pytensor.function
-
-    def counting(*arguments, **keywords):
-        compiled.append(type(keywords["mode"].linker).__name__)
-        return function(*arguments, **keywords)
-
-    monkeypatch.setattr(pytensor, "function", counting)
+def test_one_compilation_serves_every_fit_and_search():
+    before = compile_graph.cache_info().misses
     new = nl.template(a=nl.Param(1), b=nl.Param(1))(lambda time, a, b: a + 1.25 * b * time)
     model = linear_model(*linear(1), new, candidates=dict.fromkeys("ab", ("x0", "x1", "x2")))
     nl.select(model, **QUIET)
@@ -109,7 +101,7 @@ def test_one_compilation_serves_every_fit_and_search(monkeypatch):
             *linear(2, n=50), new.replace(b=nl.Param(3, random=False)), covariates={"b": ["x1"]}
         )
     )
-    assert compiled.count("NumbaLinker") == 1
+    assert compile_graph.cache_info().misses - before == 2  # the density and its derivatives
 
 
 def test_a_model_is_immutable_and_travels():

@@ -138,7 +138,7 @@ def test_without_the_finish_the_estimates_are_the_last_iterate():
 
 def test_saem_alone_reaches_the_maximum_with_correlated_effects():
     table, x = linear(3, n=60)
-    result = alone(linear_model(table, x, covariates={"a": ["x0"]}, correlated=[("a", "b")]))
+    result = alone(linear_model(table, x, covariates={"a": ["x0"]}, covariance="full"))
     start = estimates(result)
     best = optimize.minimize(
         lambda v: -linear_loglik(table, x, pd.Series(v, start.index)), start, options={"maxiter": 8}
@@ -162,4 +162,5 @@ def test_saem_heeds_priors_and_held_values(options):
     finished, free = nl.summary(nl.fit(model, **QUIET)), alone(linear_model(table, x))
     se = finished["se"].fillna(1e-6)
     assert ((estimates(free) - finished["estimate"]).abs() / se).max() > 2
-    assert ((estimates(alone(model)) - finished["estimate"]).abs() / se).max() < 0.5
+    average = sum(estimates(alone(model, seed)) for seed in range(8)) / 8
+    assert ((average - finished["estimate"]).abs() / se).max() < 0.25

@@ -15,8 +15,8 @@ from pytensor.tensor import TensorVariable
 from pmnlme.curves.dose_op import DoseOp
 from pmnlme.curves.superposition import Superpose
 from pmnlme.curves.tracing import UnsupportedError
-from pmnlme.data.doses import TIME, Schedule
-from pmnlme.data.rows import Rows
+from pmnlme.data.doses import TIME, DoseHistory
+from pmnlme.data.records import Records
 from pmnlme.runtime.messages import listing
 
 # Rates closer than this, relatively, are pushed apart. It costs about 1e-9 in accuracy.
@@ -36,7 +36,7 @@ class Doses:
     """
 
     inputs: dict[str, TensorVariable]
-    rows: Rows
+    rows: Records
     time: TensorVariable  # this, `params` and `columns` are the curve's arguments
     params: Mapping[str, TensorVariable]
     columns: Mapping[str, TensorVariable]
@@ -74,7 +74,7 @@ class Doses:
         self.observed = compartment
 
     @property
-    def schedule(self) -> Schedule:
+    def schedule(self) -> DoseHistory:
         """The doses of the data."""
         return self.rows.schedule
 

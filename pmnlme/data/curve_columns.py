@@ -8,12 +8,12 @@ import pandas as pd
 
 from pmnlme.data.columns import changes_within, column_of, complete, to_numbers
 from pmnlme.data.doses import AMOUNT, COMPARTMENT, TIME
-from pmnlme.data.rows import Rows
+from pmnlme.data.records import Records
 from pmnlme.data.table import Data
 from pmnlme.runtime.arrays import Array
 
 
-def with_columns(data: Data, names: Sequence[str]) -> Rows:
+def with_columns(data: Data, names: Sequence[str]) -> Records:
     """The rows of `data` with these columns."""
     rows, covariates, schedule = data.rows, data.covariates, data.rows.schedule
     columns, dose_columns, changing = {}, {}, set()
@@ -52,7 +52,7 @@ def with_columns(data: Data, names: Sequence[str]) -> Rows:
     return replace(rows, columns=columns, dose_columns=dose_columns, changing=frozenset(changing))
 
 
-def _bolus(rows: Rows) -> Array:
+def _bolus(rows: Records) -> Array:
     """The amount of each row's one dose, or 0 before it is given."""
     schedule = rows.schedule
     plain = np.delete(schedule.doses, [AMOUNT, COMPARTMENT], axis=1)

@@ -8,14 +8,14 @@ import numpy as np
 from pmnlme.data.limits import check_size
 from pmnlme.runtime.arrays import Array, ranges
 
-# Columns of `Schedule.doses`. INTERVAL is positive for a dose at steady state. BY_RATE is 1
+# Columns of `DoseHistory.doses`. INTERVAL is positive for a dose at steady state. BY_RATE is 1
 # where the record gave a rate, so that bioavailability stretches the infusion. A constant infusion
 # at steady state has an infinite INTERVAL, has its rate as AMOUNT, and ends at TIME.
 TIME, AMOUNT, DURATION, BY_RATE, INTERVAL, COMPARTMENT = range(6)
 
 
 @dataclass(frozen=True)
-class Schedule:
+class DoseHistory:
     """Every dose, sorted by period and time.
 
     A period is a run of one subject's records between two resets. Period ``p`` starts at
@@ -89,7 +89,7 @@ def _meet(times: Array, records: Array, slack: Array) -> Array:
 
 def expand_records(
     opens: Array, subject: Array, time: Array, doses: Array, additional: Array, spacing: Array
-) -> tuple[Schedule, Array, Array]:
+) -> tuple[DoseHistory, Array, Array]:
     """Build the schedule from records in file order.
 
     `opens` marks the records that start a period. `doses` has a row for every record, with a
@@ -114,15 +114,15 @@ def expand_records(
         period[source], expanded[:, TIME], rank, period, time, np.arange(len(time))
     )
     bounds = np.searchsorted(period[source][order], np.arange(opens.sum() + 1))
-    schedule = Schedule(
+    schedule = DoseHistory(
         expanded[order], bounds, time[opens], subject[opens], None, source[order], period
     )
     return schedule, period, last
 
 
-def single_doses(amount: Array | None, first_time: Array) -> Schedule:
+def single_doses(amount: Array | None, first_time: Array) -> DoseHistory:
     """One period for each subject, with any `amount` as a bolus at time 0 into compartment 1."""
     subjects, dosed = np.arange(len(first_time) + 1), amount is not None
     doses = np.zeros((len(first_time) * dosed, 6))
     doses[:, AMOUNT], doses[:, COMPARTMENT] = amount, 1
-    return Schedule(doses, subjects * dosed, np.minimum(first_time, 0.0), subjects[:-1])
+    return DoseHistory(doses, subjects * dosed, np.minimum(first_time, 0.0), subjects[:-1])

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.data.columns import numbers_in, tidy, to_labels, to_numbers, unknown_column
-from pmnlme.data.doses import Schedule, expand_records
+from pmnlme.data.doses import DoseHistory, expand_records
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
@@ -196,7 +196,7 @@ class Events:
                     "ignore=."
                 )
 
-    def schedule(self, kept: Array, owner: Array) -> tuple[Schedule, Array, Array]:
+    def schedule(self, kept: Array, owner: Array) -> tuple[DoseHistory, Array, Array]:
         """As `expand_records`, for the records `kept`, sorted by their subjects `owner`."""
         time, fresh = self.values["TIME"][kept], np.diff(owner, prepend=-1) > 0
         self._refuse(

@@ -9,11 +9,11 @@ import pandas as pd
 from pmnlme.data.alleles import take_alleles
 from pmnlme.data.columns import column_of, complete, sort_labels, to_labels, to_numbers
 from pmnlme.data.covariates import Covariates, match_tables
-from pmnlme.data.doses import Schedule, single_doses
+from pmnlme.data.doses import DoseHistory, single_doses
 from pmnlme.data.events import ROLES, Events
 from pmnlme.data.limits import check_size
 from pmnlme.data.missing import LeftOut
-from pmnlme.data.rows import Rows
+from pmnlme.data.records import Records
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
@@ -27,7 +27,7 @@ class Layout:
     subjects: pd.Index
     covariates: Covariates
     observed: Array  # the position in `covariates.records` of each row
-    rows: Rows
+    rows: Records
     names: Names
     left_out: LeftOut
     events: bool  # whether the records are NONMEM's
@@ -124,10 +124,10 @@ def _rows(
     observed: Array,
     names: Names,
     time: Array,
-    schedule: Schedule,
+    schedule: DoseHistory,
     period: Array,
     last: Array,
-) -> Rows:
+) -> Records:
     """The `observed` records, with one segment for each subject, one output and one level."""
     table, subject = covariates.records.iloc[observed], covariates.owner[observed]
     response = to_numbers(column_of(table, str(names["response"])))
@@ -146,4 +146,6 @@ def _rows(
         )
     far = np.where(np.isnan(far) | (side == 0), np.where(side < 0, np.inf, -np.inf), far)
     output, labels = np.zeros(len(table), np.int8), np.arange(len(covariates.subjects))[:, None]
-    return Rows(subject, subject, output, time, response, side, far, period, last, labels, schedule)
+    return Records(
+        subject, subject, output, time, response, side, far, period, last, labels, schedule
+    )

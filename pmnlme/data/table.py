@@ -104,14 +104,15 @@ class Data(Layout):
         Parameters
         ----------
         table_or_path
-            The records. Rows that are commented out with a C are left out and counted.
+            The records. Records that are commented out with a C are left out and counted.
         covariates
             As for `Data`.
         columns
             New names for columns, such as ``{"CONC": "DV"}``. None drops a column.
         ignore
-            A condition or a list of them, such as ``"BLQ == 1"`` or ``"BLQ.EQ.1"``. Rows that meet
-            any are left out and counted. A single character leaves out rows that start with it.
+            A condition or a list of them, such as ``"BLQ == 1"`` or ``"BLQ.EQ.1"``. Rows that
+            meet any are left out and counted. A single character leaves out rows that start with
+            it.
         returning_ids
             What an ID means that comes back after other subjects' records: ``"new"`` for another
             subject, as in NONMEM, or ``"same"``. By default it is an error.

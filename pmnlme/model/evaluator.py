@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from pmnlme.data.rows import Rows
+from pmnlme.data.records import Records
 from pmnlme.model.graph import Graph, Graphs
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.compiler import compile_graph, interpret_graph
@@ -15,9 +15,9 @@ _BLOCK = 60_000  # rows or doses times columns in one call, so that temporaries 
 
 
 class Evaluator:
-    """A graph bound to data: call it with ``phi`` of shape (param, subject, column)."""
+    """A graph bound to data: call it with ``phi`` of shape (param, segment, column)."""
 
-    def __init__(self, graph: Graph, rows: Rows, *, compiled: bool) -> None:
+    def __init__(self, graph: Graph, rows: Records, *, compiled: bool) -> None:
         self.graph, self.rows, self.compiled = graph, rows, compiled
         self._function = (compile_graph if compiled else interpret_graph)(graph.frozen)
         self._arguments = graph.arguments(rows)
@@ -42,7 +42,7 @@ class Evaluator:
         return _rebuild, (type(self), self.graph, self.rows, self.compiled)
 
 
-def _rebuild(kind: type[Evaluator], graph: Graph, rows: Rows, compiled: bool) -> Evaluator:
+def _rebuild(kind: type[Evaluator], graph: Graph, rows: Records, compiled: bool) -> Evaluator:
     return kind(graph, rows, compiled=compiled)
 
 
@@ -50,7 +50,8 @@ class Density(Evaluator):
     """The log-likelihood of each subject; minus infinity where the curve fails."""
 
     def _block(self, phi: Array) -> Array:
-        values = self._function(phi, *self._arguments, np.zeros(phi.shape[1:]))[0]
+        zeros = np.zeros((self.rows.n_subjects, phi.shape[2]))
+        values = self._function(phi, *self._arguments, zeros)[0]
         values[~(values < np.inf)] = -np.inf
         return values
 
@@ -61,7 +62,7 @@ class Derivatives:
     Where the graph gives none, as the unused branch of a ``where`` can cause, a difference does.
     """
 
-    def __init__(self, graphs: Graphs, rows: Rows, steps: Array) -> None:
+    def __init__(self, graphs: Graphs, rows: Records, steps: Array) -> None:
         self._graphs, self._rows, self._steps = graphs, rows, steps
         self._function = compile_graph(graphs.derivatives.frozen)
         self._arguments = graphs.derivatives.arguments(rows)

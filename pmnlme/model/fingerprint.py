@@ -36,7 +36,8 @@ def digest(model: Model, *settings: Any) -> str:
     )
     pointwise = Evaluator(model.graphs.pointwise, model.rows, compiled=False)
     population, priors = model.population(), model.checked_priors
-    records = {name: each for name, each in arrays(model.rows).items() if name != "dose_row"}
+    derived = ("dose_row", "segment")  # left out, so that released checkpoints are recognised
+    records = {name: each for name, each in arrays(model.rows).items() if name not in derived}
     add([records, np.round(pointwise(model.starts[0][:, None, None] * nudges), 5) + 0.0])
     add(
         [

@@ -15,7 +15,7 @@ from pmnlme.curves.dosing import Doses
 from pmnlme.curves.params import Param
 from pmnlme.curves.template import Template
 from pmnlme.curves.tracing import tracing
-from pmnlme.data.rows import Rows
+from pmnlme.data.records import Records
 from pmnlme.observations.residual import ObservationModel
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
@@ -23,7 +23,7 @@ from pmnlme.runtime.messages import listing
 type Inputs = Mapping[str, TensorVariable]
 
 
-def arrays(rows: Rows) -> dict[str, Array]:
+def arrays(rows: Records) -> dict[str, Array]:
     """Everything that a graph may read from the data, by the name of its input."""
     dose = rows.own_doses[0]
     return {
@@ -40,7 +40,7 @@ def arrays(rows: Rows) -> dict[str, Array]:
 
 
 def trace_curve(
-    template: Template, inputs: Inputs, natural: Mapping[str, TensorVariable], rows: Rows
+    template: Template, inputs: Inputs, natural: Mapping[str, TensorVariable], rows: Records
 ) -> TensorVariable:
     """The curve, with a row for each observation and a column for each set of parameters."""
     schedule = rows.schedule
@@ -87,12 +87,12 @@ def trace_curve(
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A function of ``phi`` (param, subject, column) and of the named data arrays."""
+    """A function of ``phi`` (param, segment, column) and of the named data arrays."""
 
     frozen: FrozenFunctionGraph
     reads: tuple[str, ...]
 
-    def arguments(self, rows: Rows) -> list[Array]:
+    def arguments(self, rows: Records) -> list[Array]:
         """The data inputs."""
         available = arrays(rows)
         return [np.require(available[name], requirements=["C", "W"]) for name in self.reads]
@@ -101,7 +101,7 @@ class Graph:
 class Graphs:
     """The curve at each observation and the log-likelihood of each subject, free of any data."""
 
-    def __init__(self, template: Template, residual: ObservationModel, rows: Rows) -> None:
+    def __init__(self, template: Template, residual: ObservationModel, rows: Records) -> None:
         self._inputs = inputs = {
             name: pt.tensor(name, dtype=values.dtype, shape=(None,) * values.ndim)
             for name, values in arrays(rows).items()
@@ -154,9 +154,9 @@ class Graphs:
         except NullTypeGradError:
             return self._freeze([self._logp * np.nan] * (2 * len(natural)))
         roots = residual.information_root(curve, values, grad) or scores
-        subject = self._inputs["subject"]
+        segment = self._inputs["segment"]
         chain = [
-            grad(each, [x])[0][subject]
+            grad(each, [x])[0][segment]
             for each, x in zip(self._transformed, self._working, strict=True)
         ]
         by_natural = [

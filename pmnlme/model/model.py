@@ -13,7 +13,7 @@ from pmnlme.curves.params import Param
 from pmnlme.curves.template import Template
 from pmnlme.data.curve_columns import with_columns
 from pmnlme.data.design import Design
-from pmnlme.data.rows import Rows
+from pmnlme.data.records import Records
 from pmnlme.data.table import Data
 from pmnlme.model import arguments
 from pmnlme.model.description import curve_lines, describe, equation
@@ -74,7 +74,7 @@ class Model(Shown):
     held: Mapping[str, Mapping[str, float]] = field(init=False)
     candidate_designs: Mapping[str, Design] = field(init=False)
     checked_priors: Priors = field(init=False)
-    rows: Rows = field(init=False)
+    rows: Records = field(init=False)
     graphs: Graphs = field(init=False)
     starts: Array = field(init=False)
 
@@ -149,12 +149,12 @@ class Model(Shown):
         priors = {k: v for k, v in (self.priors or {}).items() if k not in ("inclusion", "slab")}
         return self.replace(data=self.data.keep(self.columns_read), candidates=None, priors=priors)
 
-    def rows_for(self, data: Data) -> Rows:
+    def rows_for(self, data: Data) -> Records:
         """The rows of `data` with the columns that the curve reads."""
         if data is self.data and hasattr(self, "rows"):
             return self.rows
         names = self.template.columns
-        dosed = len(data.rows.schedule.doses) > 0
+        dosed = data.rows.n_doses > 0
         if "doses" in names and self.template.needs_doses and not dosed:
             raise ValueError(
                 f"{self.template.name} needs doses. Name the column in Data(..., dose=), or use "
@@ -170,13 +170,13 @@ class Model(Shown):
         """The compiled log-likelihood of each subject."""
         return Density(self.graphs.density, self.rows, compiled=True)
 
-    def curve(self, rows: Rows) -> Evaluator:
+    def curve(self, rows: Records) -> Evaluator:
         """The curve at `rows`, which may be dosed in other ways than the data."""
-        same = rows.schedule is self.rows.schedule and rows.dose_columns is self.rows.dose_columns
+        same = rows.shares_doses(self.rows)
         graphs = self.graphs if same else Graphs(self.template, self.observation, rows)
         return Evaluator(graphs.curve, rows, compiled=False)
 
-    def draw(self, rows: Rows, phi: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    def draw(self, rows: Records, phi: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         """The curve and simulated responses (set, row), at `phi` (set, subject, param)."""
         curve = self.curve(rows)(phi.T).T
         return curve, self.observation.random(curve, self.observation.values(phi[:, :1]), rng)
@@ -259,10 +259,10 @@ def attached(origin: Model | Detached) -> Model:
     return origin
 
 
-def _check_ode_start(rows: Rows) -> None:
+def _check_ode_start(rows: Records) -> None:
     """Warn where an ODE would run from time 0 to observations that are dated, say, in years."""
-    wait = (rows.time - rows.schedule.origin[rows.period]).min()
-    if not len(rows.schedule.doses) and wait > 20 * np.ptp(rows.time) > 0:
+    wait = (rows.time - rows.origin).min()
+    if not rows.n_doses and wait > 20 * np.ptp(rows.time) > 0:
         warnings.warn(
             f"The ODE has its initial values {wait:g} before the first observation, over 20 times "
             "as long as the observations span. If that is not meant, subtract its start from time.",

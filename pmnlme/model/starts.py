@@ -8,7 +8,7 @@ import pandas as pd
 
 from pmnlme.curves.template import Template
 from pmnlme.data.doses import AMOUNT, TIME
-from pmnlme.data.rows import Rows
+from pmnlme.data.records import Records
 from pmnlme.data.table import Data
 from pmnlme.model.evaluator import Density, Evaluator
 from pmnlme.model.graph import Graphs
@@ -19,7 +19,7 @@ from pmnlme.runtime.messages import listing
 _POOLED_ROWS = 400
 
 
-def sample_subjects(rows: Rows) -> Array:
+def sample_subjects(rows: Records) -> Array:
     """Evenly spaced subjects that hold a few hundred observations between them."""
     count = len(rows.counts)
     wanted = min(count, max(12, count * _POOLED_ROWS // len(rows.time)))
@@ -29,7 +29,7 @@ def sample_subjects(rows: Rows) -> Array:
 class Pooled:
     """The fit of one curve to a sample of the subjects, with the residual set from its errors."""
 
-    def __init__(self, graphs: Graphs, residual: ObservationModel, rows: Rows) -> None:
+    def __init__(self, graphs: Graphs, residual: ObservationModel, rows: Records) -> None:
         self.subjects = sample_subjects(rows)
         self.rows, self.residual = rows.take(self.subjects), residual
         self._curve = Evaluator(graphs.curve, self.rows, compiled=False)
@@ -68,7 +68,7 @@ class Pooled:
         return np.repeat(values[:, None, :], len(self.subjects), axis=1)
 
 
-def find_starts(template: Template, pooled: Pooled, rows: Rows) -> Array:
+def find_starts(template: Template, pooled: Pooled, rows: Records) -> Array:
     """Working values, one row a start: the user's, and the self-starter's if it differs."""
     params = template.params
     given = {name: param.start for name, param in params.items() if param.start is not None}
@@ -91,7 +91,7 @@ def find_starts(template: Template, pooled: Pooled, rows: Rows) -> Array:
     return np.array([_possible(template, pooled, rows, grid) for grid in grids if grid.size])
 
 
-def _possible(template: Template, pooled: Pooled, rows: Rows, grid: Array) -> Array:
+def _possible(template: Template, pooled: Pooled, rows: Records, grid: Array) -> Array:
     """The best guess; moved, if it makes some responses impossible and one parameter is to blame.
 
     A lag that starts at or after the first sample does so under proportional error.
@@ -125,7 +125,7 @@ def _grid(template: Template, natural: Mapping[str, object]) -> Array:
     return grid[:, np.isfinite(grid).all(axis=0)]
 
 
-def _profiles(rows: Rows) -> pd.DataFrame:
+def _profiles(rows: Records) -> pd.DataFrame:
     """The table that a self-starter receives."""
     latest = rows.latest_dose
     basics = {"subject": rows.subject, "time": rows.time, "response": rows.response}
@@ -134,7 +134,7 @@ def _profiles(rows: Rows) -> pd.DataFrame:
 
 
 def check_start(
-    graphs: Graphs, residual: ObservationModel, data: Data, rows: Rows, phi: Array
+    graphs: Graphs, residual: ObservationModel, data: Data, rows: Records, phi: Array
 ) -> None:
     """Refuse a model that cannot describe the data at `phi`, of shape (param, subject, 1)."""
 

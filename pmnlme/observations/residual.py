@@ -10,7 +10,7 @@ from pytensor.tensor import TensorVariable
 from scipy.special import ndtri
 
 from pmnlme.curves.params import Param
-from pmnlme.data.rows import Rows
+from pmnlme.data.records import Records
 from pmnlme.runtime.arrays import Array
 
 type Values = Mapping[str, Any]
@@ -55,7 +55,7 @@ class ObservationModel(ABC):
             for at, (name, param) in enumerate(self.params.items(), -len(self.params))
         }
 
-    def replicate(self, rows: Rows, f: Array, values: Values, rng: Any) -> Array:
+    def replicate(self, rows: Records, f: Array, values: Values, rng: Any) -> Array:
         """Simulated responses, censored like the data if `f` is the curve at `rows`."""
         drawn = self.random(f, values, rng)
         return rows.censor(drawn)[0] if drawn.shape[-1:] == rows.time.shape else drawn
@@ -65,11 +65,13 @@ class ObservationModel(ABC):
         draws = self.random(np.tile(f, (400, 1)), values, np.random.default_rng(0))
         return (y - draws.mean(axis=0)) / np.where(draws.std(axis=0) > 0, draws.std(axis=0), np.nan)
 
-    def iwres(self, rows: Rows, f: Array, values: Values) -> Array:
+    def iwres(self, rows: Records, f: Array, values: Values) -> Array:
         """Individual weighted residuals, which a censored row does not have."""
         return np.where(rows.censored == 0, self.weighted(rows.response, f, values), np.nan)
 
-    def npde(self, rows: Rows, simulated: Array, limits: Array, rng: np.random.Generator) -> Array:
+    def npde(
+        self, rows: Records, simulated: Array, limits: Array, rng: np.random.Generator
+    ) -> Array:
         """Normalised prediction distribution errors (Brendel et al. 2006).
 
         The data are treated exactly like one more simulation, so under the model each value is
@@ -103,7 +105,7 @@ class ObservationModel(ABC):
         """The rows that this model cannot describe, and why."""
         return np.zeros(len(y), dtype=bool), ""
 
-    def log_density(self, rows: Rows, inputs: Values, y: Any, f: Any, values: Values) -> Any:
+    def log_density(self, rows: Records, inputs: Values, y: Any, f: Any, values: Values) -> Any:
         """The log-probability (row, set), with only the censoring terms that `rows` need."""
         exact = self.logp(y, f, values)
         if not rows.censored.any():

@@ -1,7 +1,6 @@
 """The predictions and simulations that the diagnostic plots are drawn from."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import xarray as xr
 
 from pmnlme.bayes.posterior import same_draws
 from pmnlme.data.doses import TIME
-from pmnlme.data.rows import Rows
+from pmnlme.data.records import Records
 from pmnlme.likelihood.labelled import observations, plain
 from pmnlme.model.estimates import Estimates
 from pmnlme.model.model import Detached, Model
@@ -86,7 +85,7 @@ def checks(result: Any) -> xr.Dataset:
 
 def _simulations(
     model: Model, estimates: Estimates, count: int, rng: np.random.Generator
-) -> Iterator[tuple[Array, Rows, Array]]:
+) -> Iterator[tuple[Array, Records, Array]]:
     """`count` data sets of new subjects, a block at a time: its row numbers, rows and responses."""
     rows, mean, step = model.rows, estimates.mean(), _BLOCK // count
     ends = np.flatnonzero(np.diff(rows.starts // step)) + 1
@@ -108,7 +107,7 @@ def spaced(count: int, most: int = 12) -> Array:
     return np.unique(np.linspace(0, count - 1, most).round().astype(int))
 
 
-def finely_drawn(rows: Rows) -> Array:
+def finely_drawn(rows: Records) -> Array:
     """The subjects whose curves keep the full grid when everyone's are drawn: all, if they fit."""
     count, periods = len(rows.counts), len(np.unique(rows.period))
     return np.union1d(
@@ -126,11 +125,7 @@ def curves(result: Any, subjects: Array | None = None) -> xr.Dataset:
         else:
             rows = rows.pick(rows.rows_of(np.sort(fine)))
         first = np.flatnonzero(np.diff(rows.period, prepend=-1))
-        begin = np.where(
-            np.diff(rows.schedule.bounds)[rows.period[first]] > 0,
-            rows.schedule.origin[rows.period[first]],
-            rows.time[first],
-        )
+        begin = np.where(rows.dosed, rows.origin, rows.time)[first]
         end = np.maximum.reduceat(rows.time, first)
         sizes = np.where(
             np.isin(rows.subject[first], fine), _GRID, np.clip(_POINTS // len(first), 2, _GRID)
@@ -143,10 +138,7 @@ def curves(result: Any, subjects: Array | None = None) -> xr.Dataset:
         order = np.lexsort((time, period))
         # Each point takes its data columns from the row before it in its period, or the first.
         source = np.concatenate([np.arange(len(rows.time)), first[of]])[order]
-        points = rows.pick(np.maximum.accumulate(source))
-        points = replace(
-            points, time=time[order], last=rows.schedule.given_by(points.period, time[order])
-        )
+        points = rows.pick(np.maximum.accumulate(source), time=time[order]).after_doses()
         mean = found.point.mean()
         typical, own = found.model.curve(points)(np.vstack([mean, mean + found.eta]).T).T
         columns = {

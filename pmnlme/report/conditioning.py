@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.rows import Rows
+from pmnlme.data.records import Records
 from pmnlme.likelihood.individuals import Individuals
 from pmnlme.likelihood.modes import integrate
 from pmnlme.model.estimates import Estimates
@@ -51,7 +51,7 @@ def _inverse(omega: Array) -> Array:
     return np.linalg.pinv(omega / scale, 1e-10, hermitian=True) / scale
 
 
-def _evidence(targets: Targets, fitted: Rows) -> tuple[Array, Array]:
+def _evidence(targets: Targets, fitted: Records) -> tuple[Array, Array]:
     """The table's rows whose responses are new, and the fitted rows that still count.
 
     A response that the fit has already is not new. A new one replaces any at its time that the
@@ -61,7 +61,7 @@ def _evidence(targets: Targets, fitted: Rows) -> tuple[Array, Array]:
     rows = targets.rows.pick(measured)
     earlier = np.flatnonzero(np.isin(fitted.subject, targets.known[rows.subject]))
 
-    def keys(subject: Array, rows: Rows) -> pd.MultiIndex:
+    def keys(subject: Array, rows: Records) -> pd.MultiIndex:
         # Rounded, as a table may have been through a file since the fit.
         parts = [subject, rows.time.round(8), rows.response.astype(np.float32), rows.censored]
         replicate = pd.Series(subject).groupby(parts).cumcount()

@@ -10,7 +10,7 @@ from pmnlme.data.columns import sort_labels, to_numbers
 from pmnlme.data.covariates import Covariates
 from pmnlme.data.events import DOSE_COLUMNS, EVENT_COLUMNS, event_names, output_names
 from pmnlme.data.genotypes import Genotypes
-from pmnlme.data.rows import Rows
+from pmnlme.data.records import Records
 from pmnlme.data.table import Data
 from pmnlme.model.estimates import Estimates
 from pmnlme.model.model import Model
@@ -31,7 +31,7 @@ class Targets:
     """
 
     subjects: pd.Index
-    rows: Rows
+    rows: Records
     covariates: Covariates | None  # None for the fitted subjects as they were
     known: Array
     measured: Array

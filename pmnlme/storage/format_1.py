@@ -8,7 +8,7 @@ import xarray as xr
 
 from pmnlme.bayes.counts import with_leads
 from pmnlme.bayes.posterior import subjects_first
-from pmnlme.data.rows import Rows
+from pmnlme.data.records import Records
 from pmnlme.population.random_term import RandomTerm
 
 
@@ -24,7 +24,7 @@ def upgrade_fit(tree: Any, spec: Mapping[str, Any]) -> None:
     tree["conditional"] = internal
 
 
-def upgrade_posterior(tree: xr.DataTree, rows: Rows) -> None:
+def upgrade_posterior(tree: xr.DataTree, rows: Records) -> None:
     """Order the variables for ArviZ, censor the replicates, and label what slices rely on."""
     for name in filter(tree.children.__contains__, ("posterior", "warmup_posterior")):
         tree[name] = subjects_first(tree[name].to_dataset())

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.doses import AMOUNT, Schedule
+from pmnlme.data.doses import AMOUNT, DoseHistory
 from pmnlme.runtime.arrays import Array, ranges
 
 _BY_ROW = (
@@ -26,7 +26,7 @@ _BY_ROW = (
 
 
 @dataclass(frozen=True)
-class Rows:
+class Records:
     """One entry for each observation, sorted by subject and segment.
 
     A segment is a run of one subject's records over which the parameters are constant, so ``phi``
@@ -51,7 +51,7 @@ class Rows:
     period: Array
     last: Array
     labels: Array
-    schedule: Schedule
+    schedule: DoseHistory
     columns: Mapping[str, Array] = field(default_factory=dict)
     dose_columns: Mapping[str, Array] = field(default_factory=dict)
     changing: frozenset[str] = frozenset()
@@ -139,7 +139,7 @@ class Rows:
         last = self.schedule.given_by(self.period, self.time)
         return replace(self, last=np.where(where, last, self.last))
 
-    def shares_doses(self, other: "Rows") -> bool:
+    def shares_doses(self, other: "Records") -> bool:
         """Whether both are rows of the same data, so that one graph serves them."""
         return self.schedule is other.schedule and self.dose_columns is other.dose_columns
 
@@ -168,13 +168,13 @@ class Rows:
 
     @property
     def latest_dose(self) -> Array:
-        """The row of `Schedule.doses` that last preceded each observation; NaN if none did."""
+        """The row of `DoseHistory.doses` that last preceded each observation; NaN if none did."""
         dosed = self.last > self.schedule.bounds[self.period]
         latest = np.full((len(dosed), self.schedule.doses.shape[1]), np.nan)
         latest[dosed] = self.schedule.doses[self.last[dosed] - 1]
         return latest
 
-    def censor(self, values: Array, like: "Rows | None" = None) -> tuple[Array, Array]:
+    def censor(self, values: Array, like: "Records | None" = None) -> tuple[Array, Array]:
         """Simulated responses (..., row) as they would be recorded, and their censoring flags.
 
         A row that was not censored is given the nearest of the data's limits that it passed.
