@@ -120,7 +120,9 @@ def test_the_map_matches_a_dense_em(q):
 
 
 @pytest.mark.parametrize("name", [x for x in reference.MAXIMA if not x.startswith("wheat,")])
-def test_saem_alone_reaches_the_reference_maximum(name):
+def test_saem_alone_reaches_the_reference_maximum(name, request):
+    if name == "wheat":
+        request.getfixturevalue("reference_data")
     build, maximum = reference.MAXIMA[name]
     model = build()
     for result in (alone(model, seed) for seed in range(3)):

@@ -104,7 +104,7 @@ class Data(Layout):
         Parameters
         ----------
         table_or_path
-            The records. Records that are commented out with a C are left out and counted.
+            The records. Rows that are commented out with a C are left out and counted.
         covariates
             As for `Data`.
         columns
