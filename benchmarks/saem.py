@@ -52,11 +52,11 @@ def compiled_share(verb, model):
 
         return call
 
-    def timed_run(saem, state, schedule, rng, progress, prior=None, effects=None):
+    def timed_run(saem, state, schedule, rng, progress, prior=None, candidates=None):
         calls.clear()
         start = time.perf_counter()
-        found = saem_run(saem, state, schedule, rng, progress, prior, effects)
-        if verb is nl.fit or effects is not None:
+        found = saem_run(saem, state, schedule, rng, progress, prior, candidates)
+        if verb is nl.fit or candidates is not None:
             total.append(time.perf_counter() - start)
             inside.append(sum(calls))
         return found

@@ -1,14 +1,19 @@
 """The SAEM step by itself, against closed forms and with no Newton finish behind it."""
 
+from itertools import count
+
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor
+import pytensor.tensor as pt
 import pytest
 from scipy import optimize, stats
 
 import pmnlme as nl
 from benchmarks import reference
-from benchmarks.designs import line
+from benchmarks.designs import as_data, line, long_table
+from model_templates import logistic
 from pmnlme.model.candidates import Candidates
 from pmnlme.model.scales import measure_scales
 from pmnlme.population.inclusion import Inclusion
@@ -62,10 +67,10 @@ def test_the_chains_have_the_conditional_moments_of_a_linear_model():
 
 def dense_map(subjects, x, beta, spike, slab, scatter):
     """EM for the spike-and-slab MAP of the effects of `x` on a, with every matrix written out."""
-    (count, q), design = x.shape, np.column_stack([np.ones(len(x)), x])
+    (n, q), design = x.shape, np.column_stack([np.ones(len(x)), x])
     coef, slope, variance, sigma, rate = np.append(3, beta), 2, np.ones(2), 1, 0.1
     for _ in range(400):
-        mean = np.column_stack([design @ coef, np.full(count, slope)])
+        mean = np.column_stack([design @ coef, np.full(n, slope)])
         centre, covariance = conditional(subjects, mean, np.diag(variance), sigma)
         wide, narrow = (stats.norm.pdf(coef[1:], scale=np.sqrt(v)) for v in (slab, spike))
         p = rate * wide / (rate * wide + (1 - rate) * narrow)
@@ -74,8 +79,8 @@ def dense_map(subjects, x, beta, spike, slab, scatter):
             design.T @ design + variance[0] * np.diag(penalty), design.T @ centre[:, 0]
         )
         slope = centre[:, 1].mean()
-        eta = centre - np.column_stack([design @ coef, np.full(count, slope)])
-        variance = ((eta**2).sum(axis=0) + np.diag(covariance.sum(axis=0)) + scatter) / (count + 3)
+        eta = centre - np.column_stack([design @ coef, np.full(n, slope)])
+        variance = ((eta**2).sum(axis=0) + np.diag(covariance.sum(axis=0)) + scatter) / (n + 3)
         squares = [
             ((y - z @ m) ** 2).sum() + np.trace(z @ c @ z.T)
             for (z, y), m, c in zip(subjects, centre, covariance, strict=True)
@@ -84,8 +89,15 @@ def dense_map(subjects, x, beta, spike, slab, scatter):
     return coef[1:], p, np.sqrt(variance), sigma
 
 
-@pytest.mark.parametrize("q", [12, 150])
-def test_the_map_matches_a_dense_em(q):
+@pytest.mark.parametrize(("q", "rejected"), [(12, None), (150, None), (12, 2)])
+def test_the_map_matches_a_dense_em(q, rejected, monkeypatch):
+    calls = count(1)
+
+    def ruined_once(*arguments):
+        z, phi, loglik = simulate(*arguments)
+        return z, phi, loglik - 1e6 * (next(calls) == rejected)
+
+    monkeypatch.setattr("pmnlme.saem.loop.simulate", ruined_once)
     table, x = linear(q, n=80, q=q, effects=(1.2, -0.9))
     model, spike, slab = linear_model(table, x, candidates={"a": x.columns}), 1e-3, 2.0
     population, density, start = model.population(), model.density(), model.starts[0]
@@ -154,15 +166,76 @@ def test_saem_alone_reaches_the_maximum_with_correlated_effects():
     [
         {"priors": {"a": pm.Normal.dist(1, 0.2)}},
         {"priors": {"omega[a]": pm.HalfNormal.dist(0.15)}},
+        {"priors": {"a": pm.Laplace.dist(1, 0.05)}},
         {"template": line.replace(a=nl.Param(3, transform="identity", omega=0.4))},
     ],
-    ids=["typical value", "omega", "held omega"],
+    ids=["typical value", "omega", "a corner", "held omega"],
 )
 def test_saem_heeds_priors_and_held_values(options):
     table, x = linear(2, n=40)
     model = linear_model(table, x, **options)
     finished, free = nl.summary(nl.fit(model, **QUIET)), alone(linear_model(table, x))
-    se = finished["se"].fillna(1e-6)
-    assert ((estimates(free) - finished["estimate"]).abs() / se).max() > 2
-    average = sum(estimates(alone(model, seed)) for seed in range(8)) / 8
-    assert ((average - finished["estimate"]).abs() / se).max() < 0.25
+    assert ((estimates(free) - finished["estimate"]).abs() / nl.summary(free)["se"]).max() > 2
+    runs = [alone(model, seed) for seed in range(8)]
+    assert all(each.converged for each in runs)
+    average = sum(map(estimates, runs)) / 8
+    assert ((average - finished["estimate"]).abs() / finished["se"]).max() < 0.25
+
+
+def growth(seed):
+    rng, times = np.random.default_rng(seed), np.linspace(1, 20, 6)
+    a, m, s = (np.exp(rng.normal(0, (0.2, 0.15, 0.1), (30, 3))) * [100, 10, 2.5]).T[..., None]
+    return long_table(times, a / (1 + np.exp((m - times) / s)) + rng.normal(0, 3, (30, 6)))
+
+
+@pytest.mark.parametrize("censored", [0, 0.3])
+def test_a_small_variance_grows_back_before_saem_stops(censored):
+    for table in map(growth, range(6)):
+        limit = table["y"].quantile(censored)
+        table = table.assign(low=table["y"] < limit, y=table["y"].clip(lower=limit))
+        model = nl.Model(logistic, as_data(table, censored="low"))
+        assert nl.fit(model, **QUIET).loglik - alone(model).loglik < 0.5
+
+
+def test_a_tight_prior_does_not_drag_the_variances_to_zero():
+    model = nl.Model(logistic, as_data(growth(0)), priors={"omega": pm.Exponential.dist(200)})
+    result = nl.fit(model, **QUIET)
+    assert result.converged
+    assert estimates(result)[["omega[asymptote]", "omega[midpoint]"]].min() > 0.05
+
+
+def test_saem_alone_fits_large_counts():
+    curve = nl.template(a=nl.Param(0.0), b=nl.Param(0.1, random=False))(
+        lambda time, a, b: pt.exp(a + b * time)
+    )
+    counts, times = nl.Observation(lambda f: pm.Poisson.dist(f)), np.arange(4.0)
+    for rng in map(np.random.default_rng, range(4)):
+        y = rng.poisson(np.exp(rng.normal(0, 2, (60, 1)) + 0.3 * times))
+        model = nl.Model(curve, as_data(long_table(times, y)), residual=counts)
+        assert nl.fit(model, **QUIET).loglik - alone(model).loglik < 0.5
+
+
+def test_a_scale_in_large_units_is_reached():
+    table, x = linear(0)
+    normal = nl.Observation(lambda f, s: pm.Normal.dist(f, s), s=nl.Param(2000, "identity"))
+    found = alone(linear_model(table.assign(y=1000 * table["y"]), x, residual=normal))
+    expected = nl.fit(linear_model(table, x), **QUIET).loglik - len(table) * np.log(1000)
+    assert found.loglik == pytest.approx(expected, abs=0.5)
+
+
+@pytensor.wrap_py(itypes=[pt.dmatrix], otypes=[pt.dmatrix])
+def opaque(a):
+    return a * 1.0
+
+
+@pytest.mark.filterwarnings("ignore:Numba will use object mode")
+def test_a_curve_with_no_derivative_is_fitted_by_differences():
+    table, x = linear(0)
+    curve = nl.template(a=nl.Param(3), b=nl.Param(2))(lambda time, a, b: opaque(a) + b * time)
+    expected = nl.fit(linear_model(table, x), **QUIET).loglik
+    assert alone(linear_model(table, x, curve)).loglik == pytest.approx(expected, abs=0.5)
+
+
+def test_finish_must_be_true_or_false():
+    with pytest.raises(ValueError, match="finish must be True or False, not 'no'"):
+        nl.fit(theophylline(), finish="no")

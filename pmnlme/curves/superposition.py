@@ -5,8 +5,6 @@ A(t) = sum of F a L(t - given - lag), with a the amount, F the bioavailability a
 """
 
 import hashlib
-import inspect
-import sys
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -21,6 +19,7 @@ from pmnlme.curves.dose_op import DoseOp
 from pmnlme.curves.jit import inlined
 from pmnlme.data.doses import AMOUNT, BY_RATE, COMPARTMENT, DURATION, INTERVAL, TIME
 from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.compiler import source_key
 
 
 @inlined
@@ -228,5 +227,5 @@ def _caller(op: Superpose, count: int) -> Any:
 
 @register_funcify_and_cache_key(Superpose)
 def _compile(op: Superpose, node: Apply, **kwargs: Any) -> tuple[Any, str]:
-    key = f"{inspect.getsource(sys.modules[__name__])}{op.compartment}{op.varied}{node.nin}"
+    key = f"{source_key()}{op.compartment}{op.varied}{node.nin}"
     return numba_njit(_caller(op, node.nin)), hashlib.sha256(key.encode()).hexdigest()

@@ -67,23 +67,24 @@ def approach(
     )
     prior = marginal.log_prior.expand if marginal.log_prior.active else None
 
+    # One Newton step gains more than the last of SAEM's patience, the more so with many subjects.
+    tolerance = _SETTLED * max(3, count / 30) if finish else _SETTLED
+
     def run_from(state: State) -> Run:
-        # One Newton step gains more than the last of SAEM's patience, the more so with many
-        # subjects.
-        return saem.run(
-            state,
-            Schedule(_SETTLED * max(3, count / 30) if finish else _SETTLED),
-            rng,
-            progress,
-            prior,
-        )
+        return saem.run(state, Schedule(tolerance), rng, progress, prior)
 
     moves, width = population.effect_directions(scales)
     omega, runs = np.zeros(population.pattern.shape), []
     omega[np.ix_(population.random, population.random)] = moves * (width / 2) ** 2 @ moves.T
     for mean in starts.means(count):
-        runs.append(run_from(saem.start(population.pack(population.project(mean), omega))))
-        contest.enter(runs[-1].iterates[-1], runs[-1].approximation)
+        states = [saem.start(population.pack(population.project(mean), omega))]
+        if prior is not None:
+            # Far from the data a tight prior can drag a variance to zero, so one run waits for
+            # them.
+            states.append(saem.run(states[0], Schedule(tolerance, most=60), rng, progress).state)
+        for state in states:
+            runs.append(run_from(state))
+            contest.enter(runs[-1].iterates[-1], runs[-1].approximation)
     first = contest.highest
     if not np.isfinite(first.point.objective):
         raise ValueError(

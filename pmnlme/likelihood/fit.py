@@ -35,6 +35,8 @@ def fit(
     progressbar
         Whether long work shows a progress bar.
     """
+    if not isinstance(finish, bool | np.bool_):
+        raise ValueError(f"finish must be True or False, not {finish!r}.")
     with running(progressbar) as progress:
         maximum, run = maximize(
             model, model.population(), np.random.default_rng(random_seed), progress, finish=finish
@@ -117,7 +119,12 @@ def _describe_rival(rival: Rival, table: pd.DataFrame) -> str:
 def _reason(maximum: Maximum, found: Uncertainty, rivals: tuple[str, ...]) -> str:
     collapsed, unidentified = found.collapsed, found.unidentified
     reason = "The maximum was reached."
-    if not maximum.converged:
+    if not maximum.finished:
+        reason = (
+            f"SAEM alone ended about {maximum.remaining:.2g} below the maximum, so the standard "
+            "errors and checks are rough. Fit with finish=True to polish it."
+        )
+    elif not maximum.converged:
         reason = (
             f"The log-likelihood could still rise by about {maximum.remaining:.2g} after "
             f"{maximum.steps} Newton steps. Try other starts or a simpler model."
@@ -132,7 +139,8 @@ def _reason(maximum: Maximum, found: Uncertainty, rivals: tuple[str, ...]) -> st
             "block, so Omega is singular."
         )
     if unidentified:
-        reason += f" Not identifiable from these data: {listing(unidentified, 30)}."
+        cause = "Not identifiable from these data" if maximum.finished else "No standard error here"
+        reason += f" {cause}: {listing(unidentified, 30)}."
     return reason + "".join(f" There is a rival maximum at {each}." for each in rivals)
 
 

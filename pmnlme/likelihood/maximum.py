@@ -42,6 +42,7 @@ class Maximum:
     steps: int
     rivals: tuple[Rival, ...] | None = None  # None until the subjects' modes have been sought
     slack: float = 0.05  # what may remain of a fit that has converged
+    finished: bool = True  # by Newton's method
 
     @property
     def population(self) -> PopulationModel:
@@ -93,18 +94,8 @@ class Maximum:
         integrals, size = point.integrals.copy(), max(1, count / 1000)
         error = integrals.refine(levels, FINE * size)[0]
         remaining = Step(marginal, point).gain(1e-3)
-        return Maximum(
-            marginal,
-            point,
-            point.theta,
-            levels,
-            integrals,
-            error,
-            remaining,
-            0,
-            (),
-            size if settled else 0,
-        )
+        found = point.theta, levels, integrals, error, remaining
+        return Maximum(marginal, point, *found, 0, (), slack=0.5 * size * settled, finished=False)
 
     def refit(self, population: PopulationModel, bar: float = -np.inf) -> "Maximum":
         """The maximum of another structure, warm-started from this one.

@@ -66,7 +66,6 @@ class Derivatives:
         self._graphs, self._rows, self._steps = graphs, rows, steps
         self._function = compile_graph(graphs.derivatives.frozen)
         self._arguments = graphs.derivatives.arguments(rows)
-        self.residual = graphs.residual  # which parameters are the observation model's
 
     def __call__(self, phi: Array) -> tuple[Array, Array]:
         """The same for each chain."""

@@ -1,6 +1,7 @@
 """The symbolic curve and log-density that every method shares."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +10,7 @@ import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.graph.traversal import ancestors
+from pytensor.graph.utils import MethodNotDefined
 from pytensor.tensor import TensorVariable
 
 from pmnlme.curves.dosing import Doses
@@ -19,6 +21,8 @@ from pmnlme.data.records import Records
 from pmnlme.observations.residual import ObservationModel
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
+
+_NO_DERIVATIVE = NullTypeGradError, NotImplementedError, MethodNotDefined
 
 type Inputs = Mapping[str, TensorVariable]
 
@@ -114,7 +118,7 @@ class Graphs:
         natural = {
             name: each[segment] for name, each in zip(params, self._transformed, strict=True)
         }
-        self._natural, self._residual = natural, residual
+        self._natural, self._residual, self._censored = natural, residual, rows.censored.any()
         self.residual = np.array([name in residual.params for name in params])
         self._curve = trace_curve(template, inputs, natural, rows)
         values = {name: natural[name] for name in residual.params}
@@ -134,7 +138,9 @@ class Graphs:
     def derivatives(self) -> Graph:
         """Each observation's gradient in phi, and then a root r of its information ``r r'``.
 
-        Where PyTensor has no derivative they are NaN.
+        The information about the curve is the expected one where that has a closed form, and else
+        the observed one, or the squared gradient where the log-density is straight. Where PyTensor
+        has no derivative they are NaN.
         """
         natural, curve, residual = self._natural, self._curve, self._residual
         values = {name: natural[name] for name in residual.params}
@@ -151,9 +157,16 @@ class Graphs:
 
         try:
             jacobian, scores = grad(curve, own), grad(self._logp, [curve, *values.values()])
-        except NullTypeGradError:
+        except _NO_DERIVATIVE:
             return self._freeze([self._logp * np.nan] * (2 * len(natural)))
-        roots = residual.information_root(curve, values, grad) or scores
+        expected = residual.information_root(curve, values, grad)
+        roots = expected or list(scores)
+        if not expected or self._censored:
+            with suppress(*_NO_DERIVATIVE):
+                second = grad(scores[0], [curve])[0]
+                observed = pt.where(pt.eq(second, 0), scores[0], pt.sqrt(pt.abs(second)))
+                censored = self._inputs["censored"][:, None]
+                roots[0] = pt.where(censored, observed, roots[0]) if expected else observed
         segment = self._inputs["segment"]
         chain = [
             grad(each, [x])[0][segment]

@@ -107,8 +107,10 @@ class LogPrior:
         gradient, hessian = differences(quadratic, here, quadratic(here), np.eye(len(theta)), steps)
         normals = self._population.jacobian(theta)[self.at]
         slack = np.concatenate([self._high - working, working - self._low])
-        # The sign of a Cholesky entry is free, so zero is no barrier to a standard deviation.
+        # The sign of a Cholesky entry is free, so zero is no barrier to a standard deviation,
+        # unless its prior has a corner there, as an exponential has.
         zero = (self.at >= len(self._population.owner)) & (self._low < 1e-6 * self._width)
+        zero &= (slope - second * inside) * self._width > -0.01
         real = np.isfinite(slack) & np.concatenate([np.ones(len(zero), dtype=bool), ~zero])
         return (
             gradient[:, 0, 0],

@@ -43,8 +43,7 @@ class ObservationModel(ABC):
     def information_root(self, f: Any, values: Values, grad: Any) -> list[Any] | None:
         """Roots of the expected information about `f` and each parameter, if it has a closed form.
 
-        `grad(of, by)` differentiates row by row. Without it the gradients stand in (Berndt, Hall,
-        Hall and Hausman 1974).
+        `grad(of, by)` differentiates row by row.
         """
         return None
 

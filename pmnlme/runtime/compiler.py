@@ -5,7 +5,6 @@ This module holds what the project uses of PyTensor's Numba back end beyond its 
 
 import hashlib
 import inspect
-import threading
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -15,6 +14,7 @@ import numba
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from numba.core.compiler_lock import global_compiler_lock
 from pytensor.compile.mode import Mode, get_mode
 from pytensor.graph import Apply, Op
 from pytensor.graph.fg import FrozenFunctionGraph
@@ -22,7 +22,8 @@ from pytensor.link.numba.cache import compile_numba_function_src
 
 from pmnlme.runtime.arrays import Array
 
-_LOCK = threading.RLock()
+# Numba calls back into this module while it compiles, so a second lock could deadlock with its own.
+_LOCK = global_compiler_lock
 _PLAIN = {
     f"pytensor.{name}"
     for name in ("scalar.basic", "scalar.math", "tensor.elemwise", "tensor.subtensor")
@@ -59,7 +60,7 @@ def _on_demand(
                 raise KeyError(wanted)
             whole = _lower(*build(), keep=share).py_func
             # What PyTensor keeps is a wrapper, which would be one more function to compile.
-            whole = whole.__globals__["jitable_func"].py_func if share else whole
+            whole = getattr(whole.__globals__.get("jitable_func"), "py_func", whole)
             self[wanted] = numba.njit(whole, no_cpython_wrapper=True, no_cfunc_wrapper=True)
             return self[wanted]
 
@@ -69,9 +70,10 @@ def _on_demand(
         for at, size in enumerate(sizes)
         for x in [f"x{at}[{k}]" for k in range(size)] or [f"x{at}"]
     )
-    source, key = f"def {name}({given}): return graph({passed})", _digest(_source_key(), key)
-    stub = compile_numba_function_src(source, name, Names(__name__=__name__), cache_key=key)
-    return numba.njit(stub, cache=True)
+    source, key = f"def {name}({given}): return graph({passed})", _digest(source_key(), key)
+    with _LOCK:
+        stub = compile_numba_function_src(source, name, Names(__name__=__name__), cache_key=key)
+        return numba.njit(stub, cache=pytensor.config.numba__cache)
 
 
 @lru_cache(maxsize=256)
@@ -122,7 +124,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         flat = [x for each in arguments for x in (each if isinstance(each, tuple) else [each])]
         return flat, function(*arguments)
 
-    name = f"{function.__module__}.{function.__name__}"
+    name = f"{function.__module__}.{function.__name__} {function.__code__.co_code.hex()}"
     return _on_demand(function.__name__, [len(x or ()) for x in fields], name, build, share=False)
 
 
@@ -160,11 +162,12 @@ def _digest(*parts: Any) -> str:
 
 
 @cache
-def _source_key() -> str:
+def source_key() -> str:
     """Changes with PyTensor's version, and with any source that machine code is made from."""
     root = Path(__file__).parents[1]
-    files = [Path(__file__), *sorted(root.glob("saem/*.py")), *sorted(root.glob("curves/*.py"))]
-    return _digest(pytensor.__version__, [each.read_bytes() for each in files])
+    patterns = "runtime/compiler.py", "saem/*.py", "curves/*.py", "data/doses.py"
+    sources = [each.read_bytes() for pattern in patterns for each in sorted(root.glob(pattern))]
+    return _digest(pytensor.__version__, pytensor.config.floatX, sources)
 
 
 def _graph_key(graph: FrozenFunctionGraph) -> str | None:

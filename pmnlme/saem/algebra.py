@@ -99,7 +99,7 @@ class _Product(NumbaOp):
         turn_left, turn_right, total, _ = flags.data.tolist()
         rows, columns = left.type.shape[turn_left], right.type.shape[1 - turn_right]
         shape = rows, columns, 1 if total else right.type.shape[2]
-        return Apply(self, [left, right, onto, flags], [pt.tensor(shape=shape)])
+        return Apply(self, [left, right, onto, flags], [pt.tensor(dtype="float64", shape=shape)])
 
 
 class _BySubject(NumbaOp):

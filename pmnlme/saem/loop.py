@@ -1,7 +1,7 @@
 """MCMC-SAEM (Kuhn and Lavielle 2004): simulate, approximate and maximise until nothing drifts."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from pmnlme.runtime.running import Progress
 from pmnlme.saem.maximization import Prior, Scoring
 from pmnlme.saem.schedule import Schedule
 from pmnlme.saem.simulation import Chains, follow, random_moves, simulate
+from pmnlme.saem.spike_slab import SpikeAndSlab
 from pmnlme.saem.statistics import (
     Conditional,
     Gains,
@@ -30,21 +31,13 @@ _LEAST_DRAWS = 60  # subjects times chains
 _SLOW = 0.3  # the highest gain of whatever shapes the proposals
 
 
-class Effects(Protocol):
-    """A part of the subjects' means that has an update of its own."""
-
-    values: Array  # (param, 1, subject)
-
-    def update(self, centre: Array, chol: Array) -> bool:
-        """Refit `values` to the conditional means of z, and say whether they have settled."""
-
-
 class State(NamedTuple):
-    """All that one iteration hands to the next."""
+    """All that one iteration hands to the next. `effects` is the candidates' part of `mean`."""
 
     coef: Array
     chol: Array
     mean: Array
+    effects: Array
     chains: Chains
     centre: Array
     statistics: Statistics
@@ -59,6 +52,7 @@ class Run:
     burn_in: int
     converged: bool
     approximation: GaussianApproximation
+    state: State
 
 
 class Saem:
@@ -97,7 +91,7 @@ class Saem:
         chains = Chains(np.zeros((size, self._chains, count)), centre, root.copy())
         mean = self._population.mean(coef).T[:, None].copy()
         shapes = mean.shape, mean.shape, (len(mean), len(mean), count), (size, size, 1)
-        return State(coef, chol, mean, chains, centre, Statistics(*map(np.zeros, shapes)))
+        return State(coef, chol, mean, 0 * mean, chains, centre, Statistics(*map(np.zeros, shapes)))
 
     def run(
         self,
@@ -106,13 +100,15 @@ class Saem:
         rng: np.random.Generator,
         progress: Progress,
         prior: Prior | None = None,
-        effects: Effects | None = None,
+        candidates: SpikeAndSlab | None = None,
     ) -> Run:
         """Iterate until the schedule is content."""
-        if effects is not None:
-            state = state._replace(mean=state.mean + effects.values)
+        if candidates is not None:
+            effects = candidates.start
+            state = state._replace(mean=state.mean - state.effects + effects, effects=effects)
         thetas, trust, safe, converged = [self._theta(state)], 1.0, None, False
         moves, ruin = random_moves(rng, *state.chains.u.shape), len(self._density.rows.time) + 10
+        reach, last = np.ones(len(thetas[0])), 0 * thetas[0]
         while not converged and len(thetas) <= schedule.most:
             chol = state.chol[..., None]
             z, phi, loglik = simulate(self._density, state.chains, state.mean, chol, next(moves))
@@ -126,18 +122,26 @@ class Saem:
 
             slow = max(min(schedule.gain, _SLOW), 1 / len(thetas))
             statistics, found = self._approximate(before, z, phi, schedule.gain, slow)
-            step, information = self._scoring.step(theta, found, statistics.excess, trust, prior)
+            step, information = self._scoring.step(
+                theta, found, statistics.excess, trust * reach, prior
+            )
             coef, chol, shift, expansion = self._scoring.take(step, before.coef, before.chol)
-            settled = True
-            if effects is not None:
-                old, settled = effects.values, effects.update(found.centre, before.chol)
-                shift += effects.values - old
+            effects, settled = before.effects, True
+            if candidates is not None:
+                effects, settled = candidates.update(effects, found.centre, before.chol)
+                shift += effects - before.effects
 
             gain = np.full((1, 1, 1), max(_SLOW, slow))
             *chains, centre = follow(z, before.chains.centre, found, shift, expansion, gain)
-            state = State(coef, chol, before.mean + shift, Chains(*chains), centre, statistics)
+            state = State(
+                coef, chol, before.mean + shift, effects, Chains(*chains), centre, statistics
+            )
             thetas.append(self._theta(state))
             converged = schedule.has_converged(step, information) and settled
+            if prior is not None:
+                # An entry that swings, as across the corner of a Laplace prior, gets shorter steps.
+                swings = step * last * np.diag(information) < -schedule.tolerance / 10
+                reach, last = np.where(swings, reach / 2, 1.2 * reach).clip(1e-6, 1), step
             progress.show(f"SAEM iteration {len(thetas) - 1}")
         near = GaussianApproximation(
             before.mean[:, 0].T,
@@ -145,7 +149,7 @@ class Saem:
             found.gradient[:, 0].T,
             found.weight.transpose(2, 0, 1),
         )
-        return Run(self._population, np.array(thetas[1:]), schedule.burn_in, converged, near)
+        return Run(self._population, np.array(thetas[1:]), schedule.burn_in, converged, near, state)
 
     def _theta(self, state: State) -> Array:
         return np.concatenate([state.coef, state.chol[self._population.entries]])

@@ -17,12 +17,15 @@ from pmnlme.population.population_model import PopulationModel
 from pmnlme.population.scales import Scales
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.compiler import kernel
-from pmnlme.saem.algebra import Matrices, Matrix, Number, Vector, cholesky, product
+from pmnlme.saem.algebra import Matrices, Matrix, Vector, cholesky, product
 from pmnlme.saem.statistics import Conditional
 
 # The most by which a standard deviation changes in a step, the residual's too. Falling slowly from
 # a wide start anneals the run.
 _COOLING = 0.25
+# Added to a standard deviation's information where a step is judged. One that is small has next to
+# none, and must not pass for settled while it still grows.
+_GROWTH = 20.0
 
 type Prior = Callable[[Array], tuple[Array, Array, Bounds | None]]  # gradient and Hessian in theta
 
@@ -65,21 +68,28 @@ def _scoring_step(score: Any, information: Any, block: Block, trust: Any) -> tup
 
 @kernel
 def maximize(
-    found: Conditional, excess: Matrix, layout: Layout, coef: Block, entries: Block, trust: Number
+    found: Conditional,
+    excess: Matrix,
+    layout: Layout,
+    coef: Block,
+    entries: Block,
+    coef_trust: Vector,
+    entry_trust: Vector,
 ) -> list[Any]:
     """The step and information of the coefficients, then those of the free entries of E.
 
     The coefficients have the score ``sum X' gradient`` and the information ``sum X' weight X``.
     With W = I - C, entry jk has the score ``sum (E[z z'] - I)_jk``, and the information
     ``sum W_jl W_km + W_jm W_kl`` with entry lm. ``sum W_jj`` stays above `least`, where the data
-    can just feel the effect, or it could never grow back.
+    can just feel the effect, or it could never grow back; a prior that pulls on it lowers that
+    floor.
     """
     design, rows, columns, identity, ones, least = layout
     first = _scoring_step(
         product(design, found.gradient, "left", total=True, onto=coef.score),
         product(design, product(found.weight, design), "left", total=True, onto=coef.information),
         coef,
-        trust,
+        coef_trust,
     )
     explained = identity - found.covariance
     felt = product(identity, explained, total=True)
@@ -92,10 +102,12 @@ def maximize(
         product(picked, ones, onto=entries.score),
         product(entries.identity, jl * km + jm * kl, total=True, onto=entries.information),
         entries,
-        trust,
+        entry_trust,
     )
-    floor = pt.sqrt(least / pt.maximum(product(rows, product(felt * identity, ones)), 1e-12)) - 1
-    return [*first, pt.maximum(step, pt.minimum(floor, _COOLING)), information]
+    prior = pt.abs(entries.score) + product(entries.information * entries.identity, entries.ones)
+    weight = product(rows, product(felt * identity, ones), onto=10 * prior)
+    floor = pt.minimum(pt.sqrt(least / pt.maximum(weight, 1e-12)) - 1, _COOLING)
+    return [*first, pt.maximum(step, floor), information + _GROWTH * entries.identity * (least > 0)]
 
 
 class Scoring:
@@ -119,20 +131,27 @@ class Scoring:
             np.ones((len(identity), 1, 1)),
             least,
         )
-        radius = np.where(residual[population.owner], _COOLING, width[: self._count] / 2)
+        logs = residual & [each.transform == "log" for each in population.params.values()]
+        radius = np.where(logs[population.owner], _COOLING, width[: self._count] / 2)
         self._blocks = [_block(radius), _block(np.full(len(rows), _COOLING))]
 
     def step(
-        self, theta: Array, found: Conditional, excess: Array, trust: float, prior: Prior | None
+        self, theta: Array, found: Conditional, excess: Array, trust: Array, prior: Prior | None
     ) -> tuple[Array, Array]:
-        """The step in the coefficients and in the entries of E, and its information."""
-        layout, blocks, bounds, count = self._layout, self._blocks, None, self._count
+        """The step in the coefficients and in the entries of E, and its information.
+
+        `trust` is the share of its longest step that each may take.
+        """
+        blocks, bounds, count = self._blocks, None, self._count
         if prior is not None or self._population.held_omega.any():
             blocks, bounds = self._with_prior(theta, prior)
-            free = np.diagonal(blocks[1].information).T[..., None] == 0
-            layout = layout._replace(least=layout.least * free)
         coef, first, entries, second = maximize(
-            found, excess, layout, *blocks, np.full((1, 1, 1), trust)
+            found,
+            excess,
+            self._layout,
+            *blocks,
+            trust[:count, None, None],
+            trust[count:, None, None],
         )
         step, information = np.append(coef, entries), np.zeros((len(theta),) * 2)
         information[:count, :count], information[count:, count:] = first[..., 0], second[..., 0]
@@ -149,7 +168,11 @@ class Scoring:
         for j in np.flatnonzero(population.held_omega):
             along = (theta[count:] * (population.entries[0] == j)) @ moves[count:]
             along /= population.held_omega[j] ** 2
-            information += 1e3 * len(population.design) * np.outer(along, along)
+            information += 1e8 * len(population.design) * np.outer(along, along)
+        # Held below its estimate, a standard deviation has more information than expected: by three
+        # times its score, which balances the prior's.
+        pull = np.append(np.zeros(count), rows == columns) * (-score).clip(min=0)
+        information += 3 * np.diag(pull)
         # A prior that curves upward there still must not turn the step around.
         return [
             Block(score[at, None, None], _magnitude(information[at, at])[..., None], *block[2:])

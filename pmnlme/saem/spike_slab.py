@@ -177,24 +177,24 @@ class SpikeAndSlab:
         self,
         population: PopulationModel,
         parts: Mapping[int, CandidateEffects],
-        values: Array,
+        start: Array,
         variance: Array,
     ) -> None:
-        """`variance` is each random effect's at the start, which scales its weak prior."""
-        self._population, self.parts, self.values = population, parts, values
+        """`start` is that part (param, 1, subject), and `variance` what it leaves of Omega."""
+        self._population, self.parts, self.start = population, parts, start
         self._scatter = 0.01 * variance
 
-    def update(self, centre: Array, chol: Array) -> bool:
-        """See `pmnlme.saem.loop.Effects`."""
-        random, settled, self.values = self._population.random.tolist(), True, self.values.copy()
+    def update(self, values: Array, centre: Array, chol: Array) -> tuple[Array, bool]:
+        """That part refitted to the conditional means of z, and whether the support has settled."""
+        random, settled, values = self._population.random.tolist(), True, values.copy()
         whiten, z = np.linalg.inv(chol[random]), centre[:, 0]
         for param, part in self.parts.items():
-            column, own = whiten[:, random.index(param)], self.values[param, 0]
+            column, own = whiten[:, random.index(param)], values[param, 0]
             noise = 1 / (column @ column)  # the effect's variance given the others
             fitted, same = part.update(own + noise * column @ z, noise)
             z, settled = z - column[:, None] * (fitted - own), settled and same
             own[:] = fitted
-        return settled
+        return values, settled
 
     def omega_prior(self, theta: Array) -> tuple[Array, Array, None]:
         """Derivatives of ``-(3 log det Omega + tr(S Omega^-1)) / 2``, which keeps it off zero."""

@@ -1,7 +1,8 @@
 """The spike-and-slab MAP along a grid of spike variances (SAEMVS; Naveau et al. 2024)."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from pmnlme.likelihood.maximum import Maximum
 from pmnlme.likelihood.screening import forward_columns
 from pmnlme.model.candidates import Candidates, Pair
+from pmnlme.model.log_prior import Bounds, LogPrior
 from pmnlme.population.inclusion import Inclusion, for_param, variances
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.running import Progress
@@ -92,7 +94,7 @@ class Path:
         theta = population.pack(base.population.unpack(base.theta)[0], omega)
         state = saem.start(theta, eta / sd, root / sd[:, None] + 1e-3 * np.eye(len(sd)))
 
-        maps = list[Map]()
+        maps, given = list[Map](), replace(marginal, population=population).log_prior
         for at in range(len(next(iter(self.settings.values())).spikes))[grid]:
             parts = {
                 param: CandidateEffects(
@@ -105,10 +107,10 @@ class Path:
                 )
                 for param, each in self.settings.items()
             }
-            prior = SpikeAndSlab(population, parts, effects.T[:, None], variance)
+            slab = SpikeAndSlab(population, parts, effects.T[:, None], variance)
             # Only the support is wanted of each run, and it settles long before the estimates do.
             schedule = Schedule(len(eta) / 50, window=2, least=2, most=40)
-            saem.run(state, schedule, rng, progress, prior.omega_prior, prior)
+            saem.run(state, schedule, rng, progress, partial(_priors, slab, given), slab)
             maps.append(parts)
         return maps
 
@@ -127,3 +129,14 @@ class Path:
             )
             for parts in maps
         ]
+
+
+def _priors(
+    slab: SpikeAndSlab, given: LogPrior, theta: Array
+) -> tuple[Array, Array, Bounds | None]:
+    """The derivatives of the path's own prior on Omega, plus those of the user's priors."""
+    own = slab.omega_prior(theta)
+    if not given.active:
+        return own
+    gradient, hessian, bounds = given.expand(theta)
+    return own[0] + gradient, own[1] + hessian, bounds
