@@ -11,7 +11,7 @@ import pytest
 from scipy import optimize, stats
 
 import pmnlme as nl
-from benchmarks import reference
+from benchmarks import hard, reference
 from benchmarks.designs import as_data, line, long_table
 from model_templates import logistic
 from pmnlme.model.candidates import Candidates
@@ -239,3 +239,9 @@ def test_a_curve_with_no_derivative_is_fitted_by_differences():
 def test_finish_must_be_true_or_false():
     with pytest.raises(ValueError, match="finish must be True or False, not 'no'"):
         nl.fit(theophylline(), finish="no")
+
+
+def test_a_lag_beside_a_sample_is_not_taken_for_a_jump():
+    model = hard.lag(100)[0]  # Every lag ends before the first sample.
+    for seed in range(4):
+        assert nl.fit(model, random_seed=seed, progressbar=False).iterates["omega[lag]"].max() < 10

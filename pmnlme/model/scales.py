@@ -68,18 +68,23 @@ def find_jumps(density: Density, at: Array, scales: Scales) -> Array:
     """The parameters in which some subject's likelihood jumps, or all but, near `at`.
 
     A first grid finds the step that is least like its neighbours. On a finer grid there, the steps
-    of a smooth likelihood are all alike.
+    of a smooth likelihood are all alike. A fall to zero, as where a lag passes a sample under
+    proportional error, is no jump: no chain comes near it.
     """
     sample, size = density.take(sample_subjects(density.rows)[:12]), len(at)
     count, grid = len(sample.rows.counts), np.linspace(0, 1, 14)
     low, span = np.tile(-0.503 * scales.width, (count, 1)), scales.width
+    possible = np.ones((count, size), dtype=bool)
     for _ in range(2):
         moves = (low[..., None] + span[:, None] * grid) * np.eye(size)[:, None, :, None]
         values = sample(at[:, None, None] + moves.reshape(size, count, -1)).reshape(count, size, -1)
+        possible &= values.min(axis=2) > values.max(axis=2) - 1e6
         odd = np.abs(np.nan_to_num(np.diff(values, 3), nan=0, posinf=0, neginf=0))
         low, span = low + span * (odd.argmax(axis=2) + 0.5) / 13, span * 2 / 13
     steps = np.abs(np.nan_to_num(np.diff(values), nan=0, posinf=0, neginf=0))
-    return np.flatnonzero((steps.max(axis=2) > 0.02 + 10 * np.median(steps, axis=2)).any(axis=0))
+    usual = np.maximum(np.median(steps, axis=2), steps[..., [0, -1]].max(axis=2))
+    sudden = steps.max(axis=2) > 0.02 + 10 * usual
+    return np.flatnonzero(sudden.any(axis=0) & possible.all(axis=0))
 
 
 def _crossing(values: Array, count: int, wanted: float) -> tuple[Array, Array, Array]:

@@ -133,6 +133,7 @@ class Scoring:
         )
         logs = residual & [each.transform == "log" for each in population.params.values()]
         radius = np.where(logs[population.owner], _COOLING, width[: self._count] / 2)
+        self._widest = width[self._count :] / 2
         self._blocks = [_block(radius), _block(np.full(len(rows), _COOLING))]
 
     def step(
@@ -145,10 +146,13 @@ class Scoring:
         blocks, bounds, count = self._blocks, None, self._count
         if prior is not None or self._population.held_omega.any():
             blocks, bounds = self._with_prior(theta, prior)
+        # The floor lifts no effect past its start, or one that the data never feel would run away.
+        small = np.abs(theta[count:]) < self._widest
+        layout = self._layout._replace(least=self._layout.least * small[:, None, None])
         coef, first, entries, second = maximize(
             found,
             excess,
-            self._layout,
+            layout,
             *blocks,
             trust[:count, None, None],
             trust[count:, None, None],
