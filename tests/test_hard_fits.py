@@ -296,3 +296,8 @@ def test_a_mirror_must_name_the_parameters():
     wrong = one_compartment_oral.with_mirror(lambda ka, V, CL: {"Ka": CL / V})
     with pytest.raises(ValueError, match="'Ka'"):
         fit(theophylline(template=wrong))
+
+
+def test_a_start_that_ends_on_a_needle_is_passed_over():
+    model = hard.absorption_order(205)[0]
+    assert fit(model, 3).loglik == pytest.approx(fit(model, 0).loglik, abs=0.5)

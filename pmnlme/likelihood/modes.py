@@ -151,7 +151,7 @@ def _gather(found: Integrals, subjects: Array, starts: Array) -> tuple[Nodes, Ar
     )
     mass = height + np.linalg.slogdet(root)[1]
     order = np.lexsort((-height, owner))
-    left, picks, top = order[np.isfinite(height[order])], list[Array](), np.full(count, -np.inf)
+    left, picks, top = order[np.isfinite(mass[order])], list[Array](), np.full(count, -np.inf)
     while len(left) and len(picks) < _MOST_MODES:
         tried, first, own = np.unique(owner[left], return_index=True, return_inverse=True)
         picks.append(left[first])
