@@ -301,3 +301,8 @@ def test_a_mirror_must_name_the_parameters():
 def test_a_start_that_ends_on_a_needle_is_passed_over():
     model = hard.absorption_order(205)[0]
     assert fit(model, 3).loglik == pytest.approx(fit(model, 0).loglik, abs=0.5)
+
+
+def test_one_large_subject_does_not_hold_a_variance_at_zero():
+    model = hard.outlying_pair(201)[0]  # simulated with 0.2
+    assert all(estimates(fit(model, seed))["omega[scale]"] > 0.1 for seed in range(3))

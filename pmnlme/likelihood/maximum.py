@@ -12,6 +12,7 @@ from pmnlme.population.population_model import PopulationModel
 from pmnlme.runtime.arrays import Array
 from pmnlme.saem.exploration import Mirror
 
+_FALL = 10.0  # a loss in log-likelihood which shows that a last, short step crossed a jump
 FINE, ROUGH = 0.03, 0.15  # numerical errors of a reported and of a screened log-likelihood
 
 
@@ -81,6 +82,10 @@ class Maximum:
         """The same maximum to a tighter tolerance, on nodes fine enough for standard errors."""
         levels = self.levels.clip(min=1)
         point = self.marginal.at(self.theta, self.point.approximation, levels, self.point.steps)
+        if not point.objective > self.point.objective - _FALL:
+            point = self.marginal.at(
+                self.point.theta, self.point.approximation, levels, self.point.steps
+            )
         if self.rivals is None:
             point = with_all_modes(self.marginal, point, levels, None)
         fine = _finish(self.marginal, point, levels, tolerance, self.steps)

@@ -41,7 +41,7 @@ def mirror_restart(marginal: MarginalLikelihood, point: Point, mirror: Mirror) -
 
 
 def local_restarts(marginal: MarginalLikelihood, point: Point, n_curve: int) -> Iterator[Restart]:
-    """Other accounts of outlying subjects, one mode for all, and a higher step of a staircase."""
+    """Other accounts of outlying subjects, one mode for all, a wider variance, a higher step."""
     found, random, (phi, spread) = point.integrals, marginal.population.random, _subjects(point)
     for subject, own, root in _other_accounts(
         point, marginal.population.pattern[np.ix_(random, random)]
@@ -55,6 +55,14 @@ def local_restarts(marginal: MarginalLikelihood, point: Point, n_curve: int) -> 
         everyone, starts = np.arange(len(centre)), np.tile(middle, (len(centre), 1))
         z, root, _ = ascend(found.density, found.mean, found.chol, everyone, starts, factor)
         yield _from_subjects(marginal, found.mean + z @ found.chol.T, found.chol[random] @ root)
+    # One subject that says far more than the rest can make zero a local maximum of a variance.
+    near, population = point.approximation, marginal.population
+    own = np.diag(near.omega)[random] * np.einsum("njj->nj", near.weight)[:, random]
+    lopsided = own.max(axis=0, initial=0) > 0.25 * np.abs(own).sum(axis=0)
+    for param in random[lopsided & (own.mean(axis=0) < 0.1)]:
+        omega = near.omega.copy()
+        omega[param, param] += (0.2 * marginal.scales.width[param]) ** 2
+        yield population.pack(population.unpack(point.theta)[0], omega), near
     if (theta := _higher_step(marginal, point, phi, n_curve)) is not None:
         yield theta, _unmoved(marginal, point, theta)
 

@@ -109,7 +109,7 @@ class Path:
             }
             slab = SpikeAndSlab(population, parts, effects.T[:, None], variance)
             # Only the support is wanted of each run, and it settles long before the estimates do.
-            schedule = Schedule(len(eta) / 50, window=2, least=2, most=40)
+            schedule = Schedule(len(eta) / 50, window=2, least=2, most=20)
             saem.run(state, schedule, rng, progress, partial(_priors, slab, given), slab)
             maps.append(parts)
         return maps
