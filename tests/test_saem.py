@@ -176,9 +176,9 @@ def test_saem_heeds_priors_and_held_values(options):
     model = linear_model(table, x, **options)
     finished, free = nl.summary(nl.fit(model, **QUIET)), alone(linear_model(table, x))
     assert ((estimates(free) - finished["estimate"]).abs() / nl.summary(free)["se"]).max() > 2
-    runs = [alone(model, seed) for seed in range(8)]
+    runs = [alone(model, seed) for seed in range(32)]
     assert all(each.converged for each in runs)
-    average = sum(map(estimates, runs)) / 8
+    average = sum(map(estimates, runs)) / len(runs)
     assert ((average - finished["estimate"]).abs() / finished["se"]).max() < 0.25
 
 
