@@ -1,3 +1,5 @@
+import signal
+
 import matplotlib
 import pytest
 
@@ -18,3 +20,9 @@ def close_figures():
     import matplotlib.pyplot as plt
 
     plt.close("all")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def interruptible():
+    """A run in the background inherits an ignored SIGINT, which the tests of interrupts need."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
