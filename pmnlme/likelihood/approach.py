@@ -79,8 +79,8 @@ def approach(
     for mean in starts.means(count):
         states = [saem.start(population.pack(population.project(mean), omega))]
         if prior is not None:
-            # Far from the data a tight prior can drag a variance to zero, so one run waits for
-            # them.
+            # Far from the data a tight prior can drag a variance to zero, so a second run
+            # goes without the priors at first.
             states.append(saem.run(states[0], Schedule(tolerance, most=60), rng, progress).state)
         for state in states:
             runs.append(run_from(state))
