@@ -12,7 +12,7 @@ from benchmarks import reference
 from benchmarks.designs import oral_model
 from benchmarks.runner import options, run, show
 from pmnlme.model import evaluator
-from pmnlme.saem import loop, maximization, simulation, spike_slab
+from pmnlme.saem import loop, simulation, spike_slab
 
 MODELS = {name: build for name, (build, _) in reference.MAXIMA.items()} | {
     "infusion": reference.infusion,
@@ -20,10 +20,9 @@ MODELS = {name: build for name, (build, _) in reference.MAXIMA.items()} | {
     "oral_1000": reference.oral_1000,
 }
 KERNELS = {
-    simulation: ["propose", "accept"],
-    loop: ["subject_derivatives", "approximate", "follow"],
-    maximization: ["maximize"],
-    spike_slab: ["slab_probabilities", "ridge"],
+    simulation: ["noise", "transition"],
+    loop: ["subject_derivatives", "approximate", "maximize", "follow"],
+    spike_slab: ["slab_probabilities", "slab_update"],
 }
 
 

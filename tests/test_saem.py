@@ -123,7 +123,7 @@ def test_the_map_matches_a_dense_em(q, rejected, monkeypatch):
     )
     state = saem.start(population.pack(np.array([3.0, 2, 0]), np.diag([1.0, 1, 0])))
     rng = np.random.default_rng(1)
-    run = saem.run(state, Schedule(1e-3, least=30), rng, Progress(), prior.omega_prior, prior)
+    run = saem.run(state, Schedule(1e-3, least=30), rng, Progress(), candidates=prior)
     np.testing.assert_allclose(part.beta, expected, atol=0.005)
     np.testing.assert_allclose(part.probability, p, atol=0.01)
     assert np.flatnonzero(part.probability > 0.5).tolist() == [0, 1]

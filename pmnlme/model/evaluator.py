@@ -25,11 +25,10 @@ class Evaluator:
 
     def __call__(self, phi: Array) -> Array:
         """The graph's output, with one column for each column of `phi`."""
-        blocks = [
-            self._block(np.ascontiguousarray(phi[:, :, at : at + self._width]))
-            for at in range(0, phi.shape[2], self._width)
-        ]
-        return blocks[0] if len(blocks) == 1 else np.hstack(blocks)
+        if phi.shape[2] <= self._width:
+            return self._block(np.ascontiguousarray(phi))
+        starts = range(0, phi.shape[2], self._width)
+        return np.hstack([self(phi[:, :, at : at + self._width]) for at in starts])
 
     def _block(self, phi: Array) -> Array:
         return self._function(phi, *self._arguments)[0]
@@ -50,7 +49,7 @@ class Density(Evaluator):
     """The log-likelihood of each subject; minus infinity where the curve fails."""
 
     def _block(self, phi: Array) -> Array:
-        zeros = np.zeros((self.rows.n_subjects, phi.shape[2]))
+        zeros = np.zeros((len(self.rows.starts), phi.shape[2]))
         values = self._function(phi, *self._arguments, zeros)[0]
         values[~(values < np.inf)] = -np.inf
         return values
@@ -69,16 +68,10 @@ class Derivatives:
 
     def __call__(self, phi: Array) -> tuple[Array, Array]:
         """The same for each chain."""
-        size, chains, _ = phi.shape
-        phi, found = (
-            np.ascontiguousarray(phi.swapaxes(1, 2)),
-            np.empty((2, size, chains, len(self._rows.time))),
-        )
-        for at, each in zip(
-            found.reshape(2 * size, chains, -1), self._function(phi, *self._arguments), strict=True
-        ):
-            at[:] = each.T
-        if not np.abs(found).max() < _LARGEST:
+        size, phi = len(phi), np.ascontiguousarray(phi.mT)
+        found = np.array([each.T for each in self._function(phi, *self._arguments)], order="C")
+        found = found.reshape(2, size, *found.shape[1:])
+        if not np.vdot(found, found) < _LARGEST**2:
             wrong = ~(np.abs(found) < _LARGEST).all(axis=0)
             for j in np.flatnonzero(wrong.any(axis=(1, 2))):
                 move = np.eye(size)[j, :, None, None] * self._steps[j]

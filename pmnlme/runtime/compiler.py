@@ -15,6 +15,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from pytensor.compile.mode import Mode, get_mode
 from pytensor.graph import Apply, Op
 from pytensor.graph.fg import FrozenFunctionGraph
@@ -61,7 +62,10 @@ def _on_demand(
             whole = _lower(*build(), keep=share).py_func
             # What PyTensor keeps is a wrapper, which would be one more function to compile.
             whole = getattr(whole.__globals__.get("jitable_func"), "py_func", whole)
-            self[wanted] = numba.njit(whole, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+            # Numba cannot inline a call of more than 30 arguments.
+            inline = "always" if whole.__code__.co_argcount <= 30 else "never"
+            self.update(whole.__globals__ | self, graph=numba.njit(whole, inline=inline))
+            cpu_target.target_context.refresh()  # to learn of the overloads just made
             return self[wanted]
 
     given = ", ".join(f"x{at}" for at in range(len(sizes)))
@@ -152,6 +156,8 @@ def _routine(op: NumbaOp) -> Any:
 
 
 def _variable(kind: Any) -> Any:
+    if kind is np.random.Generator:
+        return pt.random.rng()
     axes, _, dtype = kind.__metadata__[0].partition(":")
     shape = tuple(1 if axis == "1" else None for axis in axes.split())
     return pt.tensor(dtype=dtype or "float64", shape=shape)

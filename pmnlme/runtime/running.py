@@ -1,5 +1,6 @@
 """What every verb needs while it runs: a progress bar, one BLAS thread and quiet arithmetic."""
 
+import gc
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -66,4 +67,7 @@ def running(progressbar: bool = False) -> Iterator[Progress]:
     with ExitStack() as stack:
         stack.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
         stack.enter_context(np.errstate(all="ignore"))
+        # While Numba compiles, full collections of garbage would take a tenth of the time.
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(*gc.get_threshold()[:2], 1000)
         yield Progress(stack if progressbar else None)

@@ -24,7 +24,7 @@ Matrices = Annotated[Any, "row column subject"]
 Draws = Annotated[Any, "row chain subject"]  # a vector for each chain of each subject
 PerChain = Annotated[Any, "1 chain subject"]
 
-_ARRAY, _INDEX = (
+ARRAY, _INDEX = (
     numba.types.Array(kind, ndim, "C", readonly=True)
     for kind, ndim in ((numba.float64, 3), (numba.int64, 1))
 )
@@ -93,7 +93,7 @@ def _cholesky(matrix: Array) -> tuple[Array, Array]:
 
 
 class _Product(NumbaOp):
-    __props__, routine, signature = (), _product, (_ARRAY, _ARRAY, _ARRAY, _INDEX)
+    __props__, routine, signature = (), _product, (ARRAY, ARRAY, ARRAY, _INDEX)
 
     def make_node(self, left: Any, right: Any, onto: Any, flags: Any) -> Apply:
         turn_left, turn_right, total, _ = flags.data.tolist()
@@ -103,14 +103,14 @@ class _Product(NumbaOp):
 
 
 class _BySubject(NumbaOp):
-    __props__, routine, signature = (), _by_subject, (_ARRAY, _INDEX)
+    __props__, routine, signature = (), _by_subject, (ARRAY, _INDEX)
 
     def make_node(self, values: Any, bounds: Any) -> Apply:
         return Apply(self, [values, bounds], [values.type()])
 
 
 class _Cholesky(NumbaOp):
-    __props__, routine, signature = (), _cholesky, (_ARRAY,)
+    __props__, routine, signature = (), _cholesky, (ARRAY,)
 
     def make_node(self, matrix: Any) -> Apply:
         return Apply(self, [matrix], [matrix.type(), matrix.type()])

@@ -1,6 +1,7 @@
 """MCMC-SAEM (Kuhn and Lavielle 2004): simulate, approximate and maximise until nothing drifts."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from pmnlme.population.population_model import PopulationModel
 from pmnlme.population.scales import Scales
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.running import Progress
-from pmnlme.saem.maximization import Prior, Scoring
+from pmnlme.saem.maximization import Penalty, Prior, Scoring, maximize
 from pmnlme.saem.schedule import Schedule
 from pmnlme.saem.simulation import Chains, follow, random_moves, simulate
 from pmnlme.saem.spike_slab import SpikeAndSlab
@@ -73,6 +74,7 @@ class Saem:
         residual, self._subjects = graphs.residual, len(population.design)
         self._scoring = Scoring(population, scales, residual)
         self._identity = np.eye(max(len(population.random), 1))[..., None]
+        self._sighted = 0 * self._identity
         self._chains = -(-_LEAST_DRAWS // self._subjects)
         # The curve and the residual share next to no information, and its noise would bias both.
         self._mask = (residual[:, None] == residual)[..., None] / self._chains
@@ -108,11 +110,12 @@ class Saem:
             state = state._replace(mean=state.mean - state.effects + effects, effects=effects)
         thetas, trust, safe, converged = [self._theta(state)], 1.0, None, False
         moves, ruin = random_moves(rng, *state.chains.u.shape), len(self._density.rows.time) + 10
-        reach, last = np.ones(len(thetas[0])), 0 * thetas[0]
+        reach, last = self._scoring.radius, 0 * thetas[0]
+        base = self._scoring.wishart(0 if candidates is None else candidates.FREEDOM)
         while not converged and len(thetas) <= schedule.most:
             chol = state.chol[..., None]
             z, phi, loglik = simulate(self._density, state.chains, state.mean, chol, next(moves))
-            fit = loglik.clip(min=-1e12).sum() / self._chains
+            fit = float(np.maximum(loglik, -1e12).sum()) / self._chains
             # A step that ruins the fit, as when a lag passes a sample, is taken again shorter.
             if safe is not None and fit < safe[0] - ruin and trust > 0.01:
                 trust /= 4
@@ -121,17 +124,29 @@ class Saem:
             _, before, theta, z, phi = safe
 
             slow = max(min(schedule.gain, _SLOW), 1 / len(thetas))
+            if candidates is not None:
+                base = Penalty(*base[:3], candidates.weigh_omega(before.chol))
+            penalty, bounds = self._scoring.penalty(theta, prior, base)
             statistics, found = self._approximate(before, z, phi, schedule.gain, slow)
-            step, information = self._scoring.step(
-                theta, found, statistics.excess, trust * reach, prior
+            radius = (reach * trust)[:, None, None]
+            step, information = maximize(
+                found,
+                statistics.excess,
+                theta[:, None, None],
+                radius,
+                self._scoring.layout,
+                penalty,
             )
+            step, information = step[:, 0, 0], information[..., 0]
+            if bounds is not None:
+                step = bounds.nearest(step, information)
             coef, chol, shift, expansion = self._scoring.take(step, before.coef, before.chol)
             effects, settled = before.effects, True
             if candidates is not None:
-                effects, settled = candidates.update(effects, found.centre, before.chol)
+                effects, settled = candidates.update(effects, found.centre)
                 shift += effects - before.effects
 
-            gain = np.full((1, 1, 1), max(_SLOW, slow))
+            gain = np.array([[[max(_SLOW, slow)]]])
             *chains, centre = follow(z, before.chains.centre, found, shift, expansion, gain)
             state = State(
                 coef, chol, before.mean + shift, effects, Chains(*chains), centre, statistics
@@ -141,7 +156,8 @@ class Saem:
             if prior is not None:
                 # An entry that swings, as across the corner of a Laplace prior, gets shorter steps.
                 swings = step * last * np.diag(information) < -schedule.tolerance / 10
-                reach, last = np.where(swings, reach / 2, 1.2 * reach).clip(1e-6, 1), step
+                longest, reach = self._scoring.radius, np.where(swings, reach / 2, 1.2 * reach)
+                reach, last = reach.clip(1e-6 * longest, longest), step
             progress.show(f"SAEM iteration {len(thetas) - 1}")
         near = GaussianApproximation(
             before.mean[:, 0].T,
@@ -158,16 +174,19 @@ class Saem:
         self, state: State, z: Array, phi: Array, gain: float, slow: float
     ) -> tuple[Statistics, Conditional]:
         """Move the statistics towards those of these draws."""
-        gradient, information = subject_derivatives(
-            *self._derivatives(phi), self._bounds, self._mask
-        )
-        old, new = state.statistics, Sample(z, phi, gradient, information, 0 * self._identity)
+        each = self._derivatives(phi)
+        gradient, information = subject_derivatives(*each, self._bounds, self._mask)
+        old, new = state.statistics, Sample(z, phi, gradient, information, self._sighted)
         if len(self._jumps):
             new = across_jumps(old, new, self._jumps, state.chol, slow)
-        each = gain / self._chains
-        numbers = np.array([gain, slow, each]).reshape(3, 1, 1, 1)
-        gains = Gains._make([*numbers, np.full((self._chains, 1, self._subjects), each)])
+        gains = _gains(gain, slow, self._chains, self._subjects)
         found = approximate(
             old, new, gains, state.centre, state.mean, state.chol[..., None], self._identity
         )
         return Statistics(*found[:4]), Conditional(*found[4:])
+
+
+@lru_cache(maxsize=1)
+def _gains(gain: float, slow: float, chains: int, subjects: int) -> Gains:
+    numbers = [np.array([[[each]]]) for each in (gain, slow, gain / chains)]
+    return Gains._make([*numbers, np.full((chains, 1, subjects), gain / chains)])

@@ -1,5 +1,6 @@
 """The gains of the stochastic approximation, and when to stop."""
 
+from bisect import bisect
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,7 +23,7 @@ class Schedule:
     most: int = 1500
     burn_in: int = 0  # the iterations with gain 1
     _turns: int = 0
-    _gains: list[float] = field(default_factory=list)
+    _clock: list[float] = field(default_factory=lambda: [0.0])  # the running sum of the gains
     _steps: list[Array] = field(default_factory=list)
 
     @property
@@ -32,16 +33,13 @@ class Schedule:
 
     def has_converged(self, step: Array, information: Array) -> bool:
         """Take note of a step, and say whether the run may stop."""
-        steps, pushed = self._steps, information @ step
-        self._gains.append(self.gain)
+        steps, clock, pushed = self._steps, self._clock, information.dot(step)
+        clock.append(clock[-1] + self.gain)
         self.burn_in += not self._turns
-        self._turns += len(steps) >= self.least and steps[-1] @ pushed < 0
+        self._turns += len(steps) >= self.least and bool(pushed.dot(steps[-1]) < 0)
         steps.append(step)
-        if step @ pushed > 2 * self.tolerance:
+        count = max(self.least, len(clock) - bisect(clock, clock[-1] - self.window))
+        if count > len(steps) or pushed.dot(step) > 2 * self.tolerance:
             return False
-        count = max(self.least, 1 + int(np.searchsorted(np.cumsum(self._gains[::-1]), self.window)))
-        back = np.cumsum(steps[: -count - 1 : -1], axis=0)
-        return (
-            count <= len(steps)
-            and ((back @ information) * back).sum(axis=1).max() < 2 * self.tolerance
-        )
+        back = np.array(steps[: -count - 1 : -1]).cumsum(axis=0)
+        return max(np.vecdot(back.dot(information), back).tolist()) < 2 * self.tolerance

@@ -9,13 +9,16 @@ where it is poor. Arrays have the axes (effect or param, chain, subject).
 from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple
 
+import numba
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.graph import Apply
 
 from pmnlme.model.evaluator import Density
 from pmnlme.runtime.arrays import Array
-from pmnlme.runtime.compiler import kernel
+from pmnlme.runtime.compiler import NumbaOp, kernel
 from pmnlme.saem.algebra import (
+    ARRAY,
     Draws,
     Matrices,
     Matrix,
@@ -27,8 +30,7 @@ from pmnlme.saem.algebra import (
 )
 from pmnlme.saem.statistics import Conditional
 
-_FREEDOM = 5.0  # of the Student draw, whose tails let a chain come home from far away
-_BLOCK = 8  # iterations whose random numbers are drawn at once
+_FREEDOM = 4.0  # of the Student draw, whose tails let a chain come home from far away
 
 
 class Chains(NamedTuple):
@@ -39,12 +41,28 @@ class Chains(NamedTuple):
     root: Matrices
 
 
+class Place(NamedTuple):
+    """What takes u to z and to phi, and a row of ones that adds up over the effects."""
+
+    centre: Vectors
+    root: Matrices
+    mean: Vectors
+    chol: Matrix
+    ones: Annotated[Any, "1 effect 1"]
+
+
 class Move(NamedTuple):
-    """The proposal ``keep u + noise``, and the log of the uniform number that decides it."""
+    """The proposal ``keep u + noise``."""
 
     keep: Number
     noise: Draws
+
+
+class Rule(NamedTuple):
+    """What decides a proposal: the log of a uniform number, and the power in its Hastings term."""
+
     threshold: PerChain
+    power: Number
 
 
 class Position(NamedTuple):
@@ -56,62 +74,95 @@ class Position(NamedTuple):
     loglik: PerChain
 
 
+def _noise(rng: np.random.Generator, like: Array) -> tuple[Array, ...]:
+    size, chains, subjects = like.shape
+    draw, one, walk = np.empty(like.shape), np.empty(like.shape), np.empty(like.shape)
+    shape = 1, chains, subjects
+    first, second, third = np.empty(shape), np.empty(shape), np.empty(shape)
+    for c in range(chains):
+        for n in range(subjects):
+            # A chi-square is twice a sum of exponentials.
+            spread = np.sqrt(
+                _FREEDOM / 2 / (rng.standard_exponential() + rng.standard_exponential())
+            )
+            # The walks are of many lengths, so that nothing needs tuning.
+            place = rng.random() * size
+            length = np.exp(place - int(place))
+            for j in range(size):
+                draw[j, c, n] = spread * rng.standard_normal()
+                one[j, c, n] = (
+                    length * length * length * rng.standard_normal() if j == int(place) else 0.0
+                )
+                walk[j, c, n] = 0.22 * length * length * rng.standard_normal()
+            first[0, c, n] = -rng.standard_exponential()
+            second[0, c, n] = -rng.standard_exponential()
+            third[0, c, n] = -rng.standard_exponential()
+    return draw, one, walk, first, second, third
+
+
+class _Noise(NumbaOp):
+    __props__, routine, signature = (), _noise, (numba.typeof(np.random.default_rng()), ARRAY)
+
+    def make_node(self, rng: Any, like: Any) -> Apply:
+        return Apply(self, [rng, like], [like.type() for _ in range(6)])
+
+
+@kernel
+def noise(rng: np.random.Generator, like: Draws) -> list[Any]:
+    """The noise of an independent draw, a walk in one effect and one in all; their thresholds."""
+    return _Noise()(rng, like)
+
+
 def random_moves(
     rng: np.random.Generator, size: int, chains: int, subjects: int
-) -> Iterator[list[Move]]:
-    """Each iteration's three moves: an independent draw, a walk in one effect, and one in all."""
-    keep, shape = np.array([0.0, 1, 1]).reshape(3, 1, 1, 1), (_BLOCK, 1, chains, subjects)
+) -> Iterator[tuple[list[Move], list[Rule]]]:
+    """Each iteration's three moves.
+
+    An independent draw has the density ``(freedom + u'u) ** -power``; a walk is symmetric.
+    """
+    keep, like = list(np.array([0.0, 1, 1]).reshape(3, 1, 1, 1)), np.empty((size, chains, subjects))
+    power = [(_FREEDOM + size) / 2 * (1 - each) for each in keep]
     while True:
-        noise = rng.standard_normal((3, _BLOCK, size, chains, subjects))
-        noise[0] *= np.sqrt(_FREEDOM / rng.chisquare(_FREEDOM, shape))
-        # The walks are of many lengths, so that nothing needs tuning.
-        chosen = rng.integers(size, size=shape) == np.arange(size)[:, None, None]
-        noise[1] *= chosen * np.exp(rng.uniform(0, 3, shape))
-        noise[2] *= np.exp(rng.uniform(-1.5, 0.3, shape))
-        thresholds = -rng.standard_exponential((3, *shape))
-        for at in range(_BLOCK):
-            yield list(map(Move, keep, noise[:, at], thresholds[:, at]))
+        drawn = noise(rng, like)
+        yield list(map(Move, keep, drawn)), list(map(Rule, drawn[3:], power))
 
 
-@kernel
-def propose(
-    chains: Chains, move: Move, mean: Vectors, chol: Matrix, ones: Annotated[Any, "1 effect 1"]
-) -> list[Any]:
-    """The proposed u, u'u, z'z, z and phi."""
-    u = move.keep * chains.u + move.noise
-    z = product(chains.root, u, onto=chains.centre)
-    return [u, product(ones, u * u), product(ones, z * z), z, product(chol, z, onto=mean)]
-
-
-@kernel
-def accept(old: Position, new: Position, move: Move, size: Number) -> list[Any]:
+def accept(old: Position, new: Position, rule: Rule) -> Position:
     """Keep each proposal whose Metropolis-Hastings ratio passes its threshold.
 
-    The target is ``p(y | phi) exp(-z'z / 2)``. An independent draw of `size` effects has the
-    density ``(freedom + u'u) ** (-(freedom + size) / 2)``; a walk is symmetric.
+    The target is ``p(y | phi) exp(-z'z / 2)``.
     """
-    hastings = (_FREEDOM + size) / 2 * pt.log((_FREEDOM + new.uu) / (_FREEDOM + old.uu))
-    ratio = new.loglik - old.loglik - (new.zz - old.zz) / 2 + (1 - move.keep) * hastings
-    return [pt.where(ratio > move.threshold, x, y) for x, y in zip(new, old, strict=True)]
+    hastings = rule.power * pt.log((_FREEDOM + new.uu) / (_FREEDOM + old.uu))
+    passes = new.loglik - old.loglik - (new.zz - old.zz) / 2 + hastings > rule.threshold
+    return Position(*(pt.where(passes, x, y) for x, y in zip(new, old, strict=True)))
+
+
+@kernel
+def transition(old: Position, new: Position, rule: Rule, move: Move, place: Place) -> list[Any]:
+    """Decide on `new` and propose again. Returns the `Position`; the next u, u'u, z'z, z, phi."""
+    at = accept(old, new, rule)
+    u = move.keep * at.u + move.noise
+    z = product(place.root, u, onto=place.centre)
+    squares = [product(place.ones, x * x) for x in (u, z)]
+    return [*at, u, *squares, z, product(place.chol, z, onto=place.mean)]
 
 
 def simulate(
-    density: Density, chains: Chains, mean: Array, chol: Array, moves: list[Move]
+    density: Density, chains: Chains, mean: Array, chol: Array, moves: tuple[list[Move], list[Rule]]
 ) -> tuple[Array, Array, Array]:
     """The chains' z, phi and log-likelihoods after these moves."""
-    u, centre, root = chains
-    place, size = (mean, chol, np.ones((1, len(u), 1))), np.full((1, 1, 1), float(len(u)))
-
-    def reach(u: Array, move: Move) -> Position:
-        u, uu, zz, _, phi = propose(Chains(u, centre, root), move, *place)
-        return Position(u, uu, zz, np.ascontiguousarray(density(phi.swapaxes(1, 2)).T[None]))
-
-    stay = Move(np.ones((1, 1, 1)), np.zeros(u.shape), moves[0].threshold)
-    at = reach(u, stay)
-    for move in moves:
-        at = Position(*accept(at, reach(at.u, move), move, size))
-    z, phi = propose(Chains(at.u, centre, root), stay, *place)[3:]
-    return z, phi, at.loglik
+    (proposals, rules), (u, centre, root) = moves, chains
+    place = Place(centre, root, mean, chol, np.ones((1, len(u), 1)))
+    stay = Move(proposals[-1].keep, np.zeros(u.shape))
+    # Staying put gives the first position its density, and the last one its z and phi.
+    old = new = Position(u, *[stay.noise[:1]] * 3)
+    for turn, move in enumerate([stay, *proposals, stay]):
+        found = transition(old, new, rules[turn - 2], move, place)
+        if turn > len(proposals):
+            break
+        new = Position._make([*found[4:7], np.ascontiguousarray(density(found[8].mT).T[None])])
+        old = Position(*found[:4]) if turn else new
+    return found[7], found[8], found[3]
 
 
 @kernel

@@ -7,10 +7,11 @@ regression of the subjects' conditional means with the penalties ``(1 - p) / spi
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 import pytensor.tensor as pt
+from scipy.linalg.lapack import dtrtri
 from scipy.special import logit
 
 from pmnlme.population.candidate_matrix import CandidateMatrix
@@ -19,6 +20,7 @@ from pmnlme.population.population_model import PopulationModel
 from pmnlme.runtime.arrays import Array, chunks
 from pmnlme.runtime.compiler import kernel
 
+_MOVED = 0.02  # the change in a probability that keeps a run going
 _WIDE = 0.01  # below this probability a column's prior variance is taken as the spike's
 
 _Scalar = Annotated[Any, "1"]
@@ -67,47 +69,77 @@ class SampleSpace:
         return beta, design @ beta
 
 
-@kernel
-def slab_probabilities(
-    beta: _Vector, stated: _Vector, shared: _Vector, rate: _Scalar, spike: _Scalar, slab: _Scalar
-) -> list[Any]:
-    """Each column's p and its prior variance beyond the spike's; and the sum of p where `shared`.
+class _Prior(NamedTuple):
+    """Each column's `stated` log odds, whether it has the `shared` rate, and the variances."""
 
-    The prior log odds are `rate` for the columns that share it, and else those `stated`.
-    """
+    stated: _Vector
+    shared: _Vector
+    spike: _Scalar
+    slab: _Scalar
+
+
+class _Columns(NamedTuple):
+    """A `SampleSpace`, and the places of the few columns that the slab has claimed."""
+
+    matrix: Annotated[Any, "column subject:float32"]
+    eigenvalues: _Vector
+    eigenvectors: _Matrix
+    wide: Annotated[Any, "column:int64"]
+
+
+def _slab_probabilities(beta: Any, odds: Any, prior: _Prior) -> list[Any]:
+    """Each column's p and its prior variance beyond the spike's; and the sum of p where shared."""
+    stated, shared, spike, slab = prior
     evidence = beta**2 * (1 / spike - 1 / slab) / 2 + pt.log(spike / slab) / 2
-    chance = 1 / (1 + pt.exp(-(stated + shared * rate + evidence)))
+    chance = 1 / (1 + pt.exp(-(stated + shared * odds + evidence)))
     extra = pt.maximum(1 / ((1 - chance) / spike + chance / slab) - spike, 0)
     return [chance, extra, pt.dot(chance, shared)]
 
 
-@kernel
-def ridge(
-    target: _Vector,
-    noise: _Scalar,
-    spike: _Scalar,
-    wide: _Matrix,
-    extra: _Vector,
-    identity: _Matrix,
-    matrix: Annotated[Any, "column subject:float32"],
-    eigenvalues: _Vector,
-    eigenvectors: _Matrix,
-) -> list[Any]:
+def _ridge(target: Any, noise: Any, spike: Any, extra: Any, columns: _Columns) -> tuple[Any, Any]:
     """``beta = D X' (noise I + X D X')^-1 target``, by Woodbury's identity, and the fitted values.
 
-    D is `spike`, plus `extra` for the columns `wide`. The two parts of beta come apart.
+    D is `spike`, plus `extra` for the wide columns.
     """
+    matrix, eigenvalues, eigenvectors, wide = columns
     rotated, diagonal = pt.dot(target, eigenvectors), noise + spike * eigenvalues
-    scaled = pt.sqrt(extra)[:, None] * pt.dot(wide, eigenvectors)
+    root = pt.sqrt(extra[wide])
+    scaled = root[:, None] * pt.dot(matrix[wide].astype("float64"), eigenvectors)
     weighted = scaled / diagonal
-    inner = pt.dot(pt.linalg.inv(identity + pt.dot(weighted, scaled.T)), pt.dot(weighted, rotated))
+    system = pt.eye(wide.shape[0]) + pt.dot(weighted, scaled.T)
+    inner = pt.dot(pt.linalg.inv(system), pt.dot(weighted, rotated))
     dual = rotated / diagonal - pt.dot(inner, weighted)
-    narrow = pt.dot(matrix, pt.dot(eigenvectors, dual * spike).astype("float32"))
-    return [
-        narrow.astype("float64"),
-        pt.sqrt(extra) * inner,
-        pt.dot(eigenvectors, rotated - noise * dual),
-    ]
+    beta = pt.dot(matrix, pt.dot(eigenvectors, dual * spike).astype("float32")).astype("float64")
+    return beta[wide].inc(root * inner), pt.dot(eigenvectors, rotated - noise * dual)
+
+
+@kernel
+def slab_probabilities(beta: _Vector, odds: _Scalar, prior: _Prior) -> list[Any]:
+    """`_slab_probabilities` at the start."""
+    return _slab_probabilities(beta, odds, prior)
+
+
+@kernel
+def slab_update(
+    old: _Vector,
+    z: _Matrix,
+    column: _Vector,
+    before: _Vector,
+    extra: _Vector,
+    odds: _Scalar,
+    prior: _Prior,
+    columns: _Columns,
+) -> list[Any]:
+    """Refit one parameter's `old` values, given the other effects; `column` is its own of L^-1.
+
+    Returns the new values, z as measured from them, beta, `_slab_probabilities`, and how many of
+    the probabilities have moved from `before`.
+    """
+    noise = 1 / pt.dot(column, column)  # the effect's variance given the others
+    beta, new = _ridge(old + noise * pt.dot(column, z), noise, prior.spike, extra, columns)
+    found = _slab_probabilities(beta, odds, prior)
+    moved = (pt.abs(found[0] - before) >= _MOVED).sum()
+    return [new, z - column[:, None] * (new - old), beta, *found, moved]
 
 
 class CandidateEffects:
@@ -125,16 +157,13 @@ class CandidateEffects:
     ) -> None:
         self._space, self._inclusion, self.spike, self.slab = space, inclusion, spike, slab
         log_odds = inclusion.log_odds[term_of]
-        self._stated, self._shared = np.nan_to_num(log_odds), np.isnan(log_odds) * 1.0
-        self._count, self.beta = self._shared.sum(), np.zeros(len(term_of))
+        shared = np.isnan(log_odds) * 1.0
+        self._prior = _Prior(np.nan_to_num(log_odds), shared, np.array([spike]), np.array([slab]))
+        self._count, self.beta = float(shared.sum()), np.zeros(len(term_of))
         self.beta[columns] = beta
         self.rate = (len(columns) + 0.5) / (len(term_of) + 1)
-        self._weigh()
-
-    def _weigh(self) -> None:
-        numbers = np.array([[logit(self.rate)], [self.spike], [self.slab]])
         self.probability, self._extra, self._total = slab_probabilities(
-            self.beta, self._stated, self._shared, *numbers
+            self.beta, logit([self.rate]), self._prior
         )
 
     @property
@@ -143,35 +172,37 @@ class CandidateEffects:
         odds = np.log(self.slab / self.spike) / 2 - logit(self.rate)
         return float(np.sqrt(2 * max(odds, 0) / (1 / self.spike - 1 / self.slab)))
 
-    def update(self, target: Array, noise: float) -> tuple[Array, bool]:
-        """One EM step; returns the fitted values, and whether the probabilities have settled."""
+    def update(self, values: Array, z: Array, column: Array) -> tuple[Array, Array, bool]:
+        """One EM step of `slab_update`; also says whether the probabilities have settled."""
         a, b, space, before = self._inclusion.a, self._inclusion.b, self._space, self.probability
         self.rate = min(
             max((float(self._total) + a - 1) / max(self._count + a + b - 2, 1), 1e-12), 1 - 1e-12
         )
-        wide = np.flatnonzero(before > _WIDE) if before.max() > _WIDE else before.argmax()[None]
-        if len(wide) > len(target):
-            wide = wide[np.argsort(-before[wide], kind="stable")[: len(target)]]
-        self.beta, more, fitted = ridge(
-            target,
-            np.array([noise]),
-            np.array([self.spike]),
-            space.matrix[wide].astype(float),
-            self._extra[wide],
-            np.eye(len(wide)),
-            space.matrix,
-            space.eigenvalues,
-            space.eigenvectors,
+        wide = (before > _WIDE).nonzero()[0]
+        if not 0 < len(wide) <= len(values):
+            most = len(values) if len(wide) else 1
+            wide = np.sort(np.argpartition(-before, most - 1)[:most])
+        columns = _Columns(space.matrix, space.eigenvalues, space.eigenvectors, wide)
+        values, z, self.beta, self.probability, self._extra, self._total, moved = slab_update(
+            values,
+            z,
+            column,
+            before,
+            self._extra,
+            np.array([logit(self.rate)]),
+            self._prior,
+            columns,
         )
-        self.beta[wide] += more
-        self._weigh()
-        return fitted, bool(np.abs(self.probability - before).max() < 0.02)
+        return values, z, not moved
 
 
 class SpikeAndSlab:
-    """The candidates' part of the subjects' means, updated one parameter at a time."""
+    """The candidates' part of the subjects' means, updated one parameter at a time.
 
-    _FREEDOM = 3.0
+    The prior ``-(FREEDOM log det Omega + tr(S Omega^-1)) / 2`` keeps Omega off zero.
+    """
+
+    FREEDOM = 3.0
 
     def __init__(
         self,
@@ -181,34 +212,20 @@ class SpikeAndSlab:
         variance: Array,
     ) -> None:
         """`start` is that part (param, 1, subject), and `variance` what it leaves of Omega."""
-        self._population, self.parts, self.start = population, parts, start
-        self._scatter = 0.01 * variance
+        self._random, self.parts, self.start = population.random, parts, start
+        self._places = np.searchsorted(self._random, list(parts)).tolist()
+        self._scatter, self._whiten = 0.01 * variance, np.eye(len(variance))
+        self._freedom = self.FREEDOM * self._whiten
 
-    def update(self, values: Array, centre: Array, chol: Array) -> tuple[Array, bool]:
+    def weigh_omega(self, chol: Array) -> Array:
+        """Take note of Omega's factor; returns its prior's score, ``L^-1 S L^-T - FREEDOM I``."""
+        self._whiten = whiten = dtrtri(chol[self._random], lower=1)[0]
+        return (whiten * self._scatter @ whiten.T - self._freedom)[..., None]
+
+    def update(self, values: Array, centre: Array) -> tuple[Array, bool]:
         """That part refitted to the conditional means of z, and whether the support has settled."""
-        random, settled, values = self._population.random.tolist(), True, values.copy()
-        whiten, z = np.linalg.inv(chol[random]), centre[:, 0]
-        for param, part in self.parts.items():
-            column, own = whiten[:, random.index(param)], values[param, 0]
-            noise = 1 / (column @ column)  # the effect's variance given the others
-            fitted, same = part.update(own + noise * column @ z, noise)
-            z, settled = z - column[:, None] * (fitted - own), settled and same
-            own[:] = fitted
+        settled, values, z = True, values.copy(), centre[:, 0]
+        for at, (param, part) in zip(self._places, self.parts.items(), strict=True):
+            values[param, 0], z, same = part.update(values[param, 0], z, self._whiten[:, at].copy())
+            settled &= same
         return values, settled
-
-    def omega_prior(self, theta: Array) -> tuple[Array, Array, None]:
-        """Derivatives of ``-(3 log det Omega + tr(S Omega^-1)) / 2``, which keeps it off zero."""
-        population = self._population
-        chol, random = population.unpack(theta)[1], population.random
-        whiten, slope = np.linalg.inv(chol[random]), np.zeros(chol.shape)
-        slope[random] = whiten.T @ (
-            whiten * self._scatter @ whiten.T - self._FREEDOM * np.eye(len(random))
-        )
-        gradient = np.append(np.zeros(len(population.owner)), slope[population.entries])
-        curvature = np.zeros(chol.shape)
-        curvature[random] = 2 * (whiten**2).sum(axis=0)[:, None] * (whiten**2 @ self._scatter)
-        return (
-            gradient,
-            -np.diag(np.append(np.zeros(len(population.owner)), curvature[population.entries])),
-            None,
-        )

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ import numpy as np
 from pmnlme.likelihood.maximum import Maximum
 from pmnlme.likelihood.screening import forward_columns
 from pmnlme.model.candidates import Candidates, Pair
-from pmnlme.model.log_prior import Bounds, LogPrior
 from pmnlme.population.inclusion import Inclusion, for_param, variances
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.running import Progress
@@ -110,7 +108,7 @@ class Path:
             slab = SpikeAndSlab(population, parts, effects.T[:, None], variance)
             # Only the support is wanted of each run, and it settles long before the estimates do.
             schedule = Schedule(len(eta) / 50, window=2, least=2, most=20)
-            saem.run(state, schedule, rng, progress, partial(_priors, slab, given), slab)
+            saem.run(state, schedule, rng, progress, given.expand if given.active else None, slab)
             maps.append(parts)
         return maps
 
@@ -129,14 +127,3 @@ class Path:
             )
             for parts in maps
         ]
-
-
-def _priors(
-    slab: SpikeAndSlab, given: LogPrior, theta: Array
-) -> tuple[Array, Array, Bounds | None]:
-    """The derivatives of the path's own prior on Omega, plus those of the user's priors."""
-    own = slab.omega_prior(theta)
-    if not given.active:
-        return own
-    gradient, hessian, bounds = given.expand(theta)
-    return own[0] + gradient, own[1] + hessian, bounds
