@@ -85,11 +85,11 @@ def test_derivatives_match_differences_for_strong_and_weak_effects(shrink):
     model = theophylline(covariance="full", residual="combined", covariates={"V": ["Wt"]})
     with running() as progress:
         found = maximize(model, model.population(), np.random.default_rng(0), progress)[0]
-        theta, levels = found.theta.copy(), np.full(12, 6)
+        theta, rungs = found.theta.copy(), np.full(12, 6)
         theta[-4], theta[-1] = theta[-4] * shrink, 0.1 * shrink
 
         def at(values):
-            return found.marginal.at(values, found.point.approximation, levels, found.point.steps)
+            return found.marginal.at(values, found.point.approximation, rungs, found.point.steps)
 
         point = at(theta)
         sides = [(at(theta + step), at(theta - step)) for step in 1e-3 * np.eye(len(theta))]

@@ -23,13 +23,13 @@ def by_subject(
     idata: xr.DataTree, estimates: Estimates, base: Maximum, progress: Progress
 ) -> Array:
     """The log-likelihood of each subject with its own values integrated out: (draw, subject)."""
-    everyone, marginal = np.arange(len(base.levels)), base.marginal
-    levels, found = base.levels.clip(min=1), list[Array]()
+    everyone, marginal = np.arange(len(base.rungs)), base.marginal
+    rungs, found = base.rungs.clip(min=1), list[Array]()
     for batch, means, _ in subject_draws(idata, estimates):
         for mean, chol in zip(means, batch.chol, strict=True):
             nodes = base.point.approximation.moved(mean, chol @ chol.T).conditional(chol)
             integrals = Integrals(marginal.density, marginal.shifts, mean, chol, nodes)
-            integrals.evaluate(everyone, levels)
+            integrals.evaluate(everyone, rungs)
             found.append(integrals.loglik)
         progress.show("Marginal likelihoods", len(found), len(estimates))
     return np.array(found)

@@ -116,7 +116,7 @@ class _Contest:
             starts,
             starts.mirror(marginal.scales),
         )
-        self._levels = np.zeros(len(marginal.shifts), dtype=int)
+        self._rungs = np.zeros(len(marginal.shifts), dtype=int)
         self.maxima: list[Maximum] = []
 
     @property
@@ -126,7 +126,7 @@ class _Contest:
     def enter(self, theta: Array, near: GaussianApproximation, bar: float = -np.inf) -> Maximum:
         """Climb from `theta`, unless that has no prospect of reaching `bar`."""
         steps = self.highest.point.steps if self.maxima else self._marginal.scales.steps()
-        self.maxima.append(self._climb(self._marginal.at(theta, near, self._levels, steps), bar))
+        self.maxima.append(self._climb(self._marginal.at(theta, near, self._rungs, steps), bar))
         return self.maxima[-1]
 
     def restart(self) -> None:
@@ -210,16 +210,16 @@ class _Contest:
         return bool(own @ preferred < 0)
 
     def _climb(self, point: Point, bar: float = -np.inf) -> Maximum:
-        top = climb(self._marginal, point, self._levels, 0.5, noise=0.3, most=self._most, bar=bar)
+        top = climb(self._marginal, point, self._rungs, 0.5, noise=0.3, most=self._most, bar=bar)
         found = top.point.integrals, np.nan, top.remaining, top.steps
-        return Maximum(self._marginal, top.point, top.theta, self._levels, *found)
+        return Maximum(self._marginal, top.point, top.theta, self._rungs, *found)
 
     def _add_modes(self, maximum: Maximum) -> Maximum:
         """Replace a maximum with the one that counts every mode of its subjects."""
         at = self.maxima.index(maximum)
         for _ in range(3):
             before = self.maxima[at]
-            point = with_all_modes(self._marginal, before.point, self._levels, self._mirror)
+            point = with_all_modes(self._marginal, before.point, self._rungs, self._mirror)
             if point is not before.point:
                 self.maxima[at] = self._climb(point)
             if _height(self.maxima[at]) < _height(before) + 1:

@@ -103,16 +103,16 @@ class MarginalLikelihood:
             else replace(self, population=other)
         )
 
-    def at(self, theta: Array, near: GaussianApproximation, levels: Array, steps: Array) -> Point:
+    def at(self, theta: Array, near: GaussianApproximation, rungs: Array, steps: Array) -> Point:
         """Evaluate and differentiate."""
-        return self.differentiate(theta, *self.place(theta, near), levels, steps)
+        return self.differentiate(theta, *self.place(theta, near), rungs, steps)
 
     def differentiate(
         self,
         theta: Array,
         integrals: Integrals,
         moved: GaussianApproximation,
-        levels: Array,
+        rungs: Array,
         steps: Array,
     ) -> Point:
         """The same on nodes that are already placed."""
@@ -128,7 +128,7 @@ class MarginalLikelihood:
             (len(nodes.owner), *rest) for rest in ([local], [local, local], louis.moving.shape)
         ]
         derivatives = Derivatives(louis, steps, *map(np.empty, shapes))
-        integrals.evaluate(np.arange(count), levels, derivatives)
+        integrals.evaluate(np.arange(count), rungs, derivatives)
 
         def approximate(mean: Array, score: Array, second: Array) -> GaussianApproximation:
             return GaussianApproximation(

@@ -36,7 +36,7 @@ class Maximum:
     marginal: MarginalLikelihood
     point: Point
     theta: Array
-    levels: Array
+    rungs: Array
     integrals: Integrals
     error: float
     remaining: float
@@ -80,26 +80,26 @@ class Maximum:
 
     def polish(self, tolerance: float = FINE) -> "Maximum":
         """The same maximum to a tighter tolerance, on nodes fine enough for standard errors."""
-        levels = self.levels.clip(min=1)
-        point = self.marginal.at(self.theta, self.point.approximation, levels, self.point.steps)
+        rungs = self.rungs.clip(min=1)
+        point = self.marginal.at(self.theta, self.point.approximation, rungs, self.point.steps)
         if not point.objective > self.point.objective - _FALL:
             point = self.marginal.at(
-                self.point.theta, self.point.approximation, levels, self.point.steps
+                self.point.theta, self.point.approximation, rungs, self.point.steps
             )
         if self.rivals is None:
-            point = with_all_modes(self.marginal, point, levels, None)
-        fine = _finish(self.marginal, point, levels, tolerance, self.steps)
+            point = with_all_modes(self.marginal, point, rungs, None)
+        fine = _finish(self.marginal, point, rungs, tolerance, self.steps)
         return replace(fine, rivals=self.rivals or ())
 
     def measure(self, settled: bool) -> "Maximum":
         """SAEM's own estimates, with the log-likelihood and its derivatives on fine nodes."""
-        marginal, levels, count = self.marginal, self.levels.clip(min=1), len(self.levels)
-        point = marginal.at(self.theta, self.point.approximation, levels, self.point.steps)
-        point = with_all_modes(marginal, point, levels, None)
+        marginal, rungs, count = self.marginal, self.rungs.clip(min=1), len(self.rungs)
+        point = marginal.at(self.theta, self.point.approximation, rungs, self.point.steps)
+        point = with_all_modes(marginal, point, rungs, None)
         integrals, size = point.integrals.copy(), max(1, count / 1000)
-        error = integrals.refine(levels, FINE * size)[0]
+        error = integrals.refine(rungs, FINE * size)[0]
         remaining = Step(marginal, point).gain(1e-3)
-        found = point.theta, levels, integrals, error, remaining
+        found = point.theta, rungs, integrals, error, remaining
         return Maximum(marginal, point, *found, 0, (), slack=0.5 * size * settled, finished=False)
 
     def refit(self, population: PopulationModel, bar: float = -np.inf) -> "Maximum":
@@ -109,19 +109,19 @@ class Maximum:
         """
         marginal, near = replace(self.marginal, population=population), self.point.approximation
         same = np.array_equal(population.random, self.population.random)
-        levels = self.levels if same else np.zeros_like(self.levels)
+        rungs = self.rungs if same else np.zeros_like(self.rungs)
         for rounds in (3, 0):
             theta = near.warm_start(population, marginal.scales, rounds)
-            point = marginal.at(theta, near, levels, self.point.steps)
+            point = marginal.at(theta, near, rungs, self.point.steps)
             if np.isfinite(point.objective):
                 break
-        return _finish(marginal, point, levels, ROUGH, 0, bar)
+        return _finish(marginal, point, rungs, ROUGH, 0, bar)
 
 
 def _ascend(
     marginal: MarginalLikelihood,
     point: Point,
-    levels: Array,
+    rungs: Array,
     close: float,
     noise: float,
     length: float,
@@ -133,8 +133,8 @@ def _ascend(
             theta = other.population.pack(
                 marginal.population.unpack(point.theta)[0], point.approximation.omega
             )
-            marginal, point = other, other.at(theta, point.approximation, levels, point.steps)
-        top = climb(marginal, point, levels, close, noise, most, length)
+            marginal, point = other, other.at(theta, point.approximation, rungs, point.steps)
+        top = climb(marginal, point, rungs, close, noise, most, length)
         point, steps = top.point, steps + top.steps
         if not np.isfinite(point.objective) or (
             top.steps < most and marginal.pivoted(point) is marginal
@@ -146,53 +146,53 @@ def _ascend(
 def _finish(
     marginal: MarginalLikelihood,
     point: Point,
-    levels: Array,
+    rungs: Array,
     tolerance: float,
     steps: int,
     bar: float = -np.inf,
 ) -> Maximum:
     """Climb, measure the numerical error, and climb again if the nodes were too coarse."""
-    count = len(levels)
+    count = len(rungs)
     fine = tolerance <= FINE
     length = 0.01 if fine else np.inf
     tolerance *= max(1, count / 1000)
     # With many subjects the surface is so nearly quadratic that the last step can be long.
     close, noise = min(tolerance * max(0.2, count / 30), 1.0), tolerance
     for attempt in range(4):
-        marginal, top = _ascend(marginal, point, levels, close, noise, length)
+        marginal, top = _ascend(marginal, point, rungs, close, noise, length)
         point, theta, steps, remaining = top.point, top.theta, steps + top.steps, top.remaining
         if not np.isfinite(point.objective) or point.integrals.loglik.sum() < bar - 5:
             return Maximum(
-                marginal, point, point.theta, levels, point.integrals, np.nan, remaining, steps
+                marginal, point, point.theta, rungs, point.integrals, np.nan, remaining, steps
             )
         integrals = marginal.place(theta, point.approximation)[0]
-        if not levels.all():
-            integrals.evaluate(np.flatnonzero(levels == 0), levels)
+        if not rungs.all():
+            integrals.evaluate(np.flatnonzero(rungs == 0), rungs)
         achieved = integrals.loglik.sum() + marginal.log_prior(theta) - point.objective
         if remaining < close:
             # Gauss-Hermite nodes show whether the last step kept its promise. Lattices are too
             # noisy for that, and Newton's method is trusted to square what is left.
-            left = remaining**2 / 50 if levels.any() else 2 * abs(achieved - remaining)
+            left = remaining**2 / 50 if rungs.any() else 2 * abs(achieved - remaining)
             remaining = min(remaining, left)
-        error, missed = integrals.refine(levels, tolerance)
+        error, missed = integrals.refine(rungs, tolerance)
         if (
             not integrals.loglik.sum() + marginal.log_prior(theta) > point.objective - 3 * noise - 1
             and theta is not point.theta
         ):
             theta, integrals, remaining = point.theta, point.integrals, top.remaining
-            error, missed = integrals.refine(levels, tolerance)
+            error, missed = integrals.refine(rungs, tolerance)
 
         # The estimates feel the nodes' errors only through a mean over the subjects.
-        own = missed[levels, np.arange(count)]
+        own = missed[rungs, np.arange(count)]
         if 30 * (own**2).mean() + 0.5 * count * own.mean() ** 2 > tolerance:
             enough = np.abs(missed) <= np.sqrt(tolerance / max(30, count / 2))
-            needed = np.argmax(enough, axis=0).clip(min=levels)
+            needed = np.argmax(enough, axis=0).clip(min=rungs)
         else:
-            needed = levels
+            needed = rungs
         # Across a jump the derivatives are far noisier than the value, and can fake a slope.
         if fine and attempt < 2 and (remaining > tolerance or Step(marginal, point).saddle):
-            needed = np.maximum(needed, levels + 2).clip(max=integrals.top)
-        if (needed == levels).all() and (remaining < tolerance or top.remaining > close):
+            needed = np.maximum(needed, rungs + 2).clip(max=integrals.top)
+        if (needed == rungs).all() and (remaining < tolerance or top.remaining > close):
             break
         noise = tolerance + 2 * np.sqrt(np.nansum(missed[needed, np.arange(count)] ** 2))
         point = marginal.differentiate(
@@ -202,17 +202,17 @@ def _finish(
             needed,
             point.steps,
         )
-        levels, close = needed, tolerance / 2
-    return Maximum(marginal, top.point, theta, levels, integrals, error, remaining, steps)
+        rungs, close = needed, tolerance / 2
+    return Maximum(marginal, top.point, theta, rungs, integrals, error, remaining, steps)
 
 
 def with_all_modes(
-    marginal: MarginalLikelihood, point: Point, levels: Array, mirror: Mirror | None
+    marginal: MarginalLikelihood, point: Point, rungs: Array, mirror: Mirror | None
 ) -> Point:
     """The point again, if its nodes missed a mode of some subject."""
     if not np.isfinite(point.objective) or (nodes := seek_modes(point.integrals, mirror)) is None:
         return point
     integrals = point.integrals.copy()
     integrals.nodes = nodes
-    other = marginal.differentiate(point.theta, integrals, point.approximation, levels, point.steps)
+    other = marginal.differentiate(point.theta, integrals, point.approximation, rungs, point.steps)
     return other if other.objective > point.objective - 1 else point

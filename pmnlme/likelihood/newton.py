@@ -94,7 +94,7 @@ class Climb:
 def climb(
     marginal: MarginalLikelihood,
     point: Point,
-    levels: Array,
+    rungs: Array,
     tolerance: float,
     noise: float,
     most: int = 80,
@@ -121,7 +121,7 @@ def climb(
             # On a ridge, noise in the slope promises gains that are not there.
             return Climb(point, point.theta, step.gain(1e-3), taken)
         escapes, taken = escapes + flat, taken + 1
-        trial = marginal.at(step.target(damping, flat), point.approximation, levels, point.steps)
+        trial = marginal.at(step.target(damping, flat), point.approximation, rungs, point.steps)
         onward = Step(marginal, trial) if trial.objective > highest - noise - 2 else None
         # On rough integrands the slope is a surer guide than the value.
         flatter = onward is not None and gain < 2 and onward.gain(_LEAST_DAMPING) < gain / 2

@@ -7,7 +7,7 @@ import numpy as np
 
 from pmnlme.curves.params import Param
 from pmnlme.likelihood.louis import Louis
-from pmnlme.likelihood.rules import lattice_error, rule, top_level
+from pmnlme.likelihood.rules import lattice_error, rule, top_rung
 from pmnlme.model.differences import differences
 from pmnlme.model.evaluator import Density
 from pmnlme.population.approximation import Nodes, square_root
@@ -50,7 +50,7 @@ class Integrals:
     ) -> None:
         self.density, self.mean, self.chol = density, mean, chol
         self.shifts, self.nodes = shifts, nodes
-        self.dimension, self.top = chol.shape[1], top_level(chol.shape[1])
+        self.dimension, self.top = chol.shape[1], top_rung(chol.shape[1])
         self.params = params  # if given, lattices also find their natural moments
         self.moments = np.zeros((2, *mean.shape))  # the conditional means and standard deviations
         self.loglik, self.error = np.full((2, len(mean)), np.nan)
@@ -82,25 +82,25 @@ class Integrals:
         return float(-np.maximum.reduceat(self.nodes.log_share, starts).sum())
 
     def evaluate(
-        self, subjects: Array, levels: Array, derivatives: Derivatives | None = None
+        self, subjects: Array, rungs: Array, derivatives: Derivatives | None = None
     ) -> None:
         """Integrate these subjects, repeating for any whose nodes were badly placed."""
-        misplaced = todo = self._pass(subjects, levels, derivatives)
+        misplaced = todo = self._pass(subjects, rungs, derivatives)
         for _ in range(_MOST_PASSES):
             if not len(todo):
                 break
-            todo = self._pass(todo, levels, None)
+            todo = self._pass(todo, rungs, None)
         if len(misplaced) and derivatives is not None:
-            self._pass(misplaced, levels, derivatives)
+            self._pass(misplaced, rungs, derivatives)
 
-    def refine(self, levels: Array, tolerance: float) -> tuple[float, Array]:
-        """Starting from `levels`, use larger lattices until the total is good to `tolerance`.
+    def refine(self, rungs: Array, tolerance: float) -> tuple[float, Array]:
+        """Starting from `rungs`, use larger lattices until the total is good to `tolerance`.
 
-        Returns the standard error of the total, and each subject's error at every level tried.
+        Returns the standard error of the total, and each subject's error at every rung tried.
         """
-        everyone, reached = np.arange(len(levels)), levels.clip(min=1)
-        history = np.full((self.top + 1, len(levels)), np.nan)
-        history[0] = np.where(levels == 0, self.loglik, np.nan)
+        everyone, reached = np.arange(len(rungs)), rungs.clip(min=1)
+        history = np.full((self.top + 1, len(rungs)), np.nan)
+        history[0] = np.where(rungs == 0, self.loglik, np.nan)
         self._afresh(reached)
         for _ in range(_MOST_ROUNDS):
             history[reached, everyone] = self.loglik
@@ -113,13 +113,13 @@ class Integrals:
         history[reached, everyone] = self.loglik
         return float(np.linalg.norm(self.error)), history - self.loglik
 
-    def _afresh(self, levels: Array) -> None:
+    def _afresh(self, rungs: Array) -> None:
         """Integrate every subject on new shifts.
 
         A total is biased if its shifts also placed the nodes, or chose which subjects to refine.
         """
         self.shifts = self.shifts * 7919 % 1
-        self.evaluate(np.arange(len(levels)), levels)
+        self.evaluate(np.arange(len(rungs)), rungs)
 
     def _note_moments(self, batch: Array, phi: Array, weight: Array) -> None:
         for j, param in enumerate(self.params):
@@ -132,29 +132,29 @@ class Integrals:
                 np.einsum("nk,nk->n", (values - mean[:, None]) ** 2, weight)
             )
 
-    def _batches(self, subjects: Array, levels: Array) -> Iterator[tuple[Array, int]]:
-        """Components (subject, mode) of subjects that have the same level and number of modes."""
+    def _batches(self, subjects: Array, rungs: Array) -> Iterator[tuple[Array, int]]:
+        """Components (subject, mode) of subjects that have the same rung and number of modes."""
         modes = np.bincount(self.nodes.owner)
-        first, kinds = np.cumsum(modes) - modes, (modes * (self.top + 1) + levels)[subjects]
+        first, kinds = np.cumsum(modes) - modes, (modes * (self.top + 1) + rungs)[subjects]
         for kind in np.flatnonzero(np.bincount(kinds)):
-            group, (count, level) = first[subjects[kinds == kind]], divmod(int(kind), self.top + 1)
-            size = max(1, _BATCH // (count * rule(self.dimension, level).size))
+            group, (count, rung) = first[subjects[kinds == kind]], divmod(int(kind), self.top + 1)
+            size = max(1, _BATCH // (count * rule(self.dimension, rung).size))
             for at in range(0, len(group), size):
-                yield group[at : at + size, None] + np.arange(count), level
+                yield group[at : at + size, None] + np.arange(count), rung
 
-    def _pass(self, subjects: Array, levels: Array, derivatives: Derivatives | None) -> Array:
+    def _pass(self, subjects: Array, rungs: Array, derivatives: Derivatives | None) -> Array:
         misplaced = [
-            self._integrate(components, level, derivatives)
-            for components, level in self._batches(subjects, levels)
+            self._integrate(components, rung, derivatives)
+            for components, rung in self._batches(subjects, rungs)
         ]
         return np.sort(np.concatenate(misplaced))
 
-    def _integrate(self, components: Array, level: int, derivatives: Derivatives | None) -> Array:
+    def _integrate(self, components: Array, rung: int, derivatives: Derivatives | None) -> Array:
         size, nodes, at = self.dimension, self.nodes, components.ravel()
         batch, owner = nodes.owner[components[:, 0]], nodes.owner[at]
         whole = len(at) == len(batch) == len(self.mean)
         density = self.density if whole else self.density.take(owner)
-        u, log_rule = rule(size, level).nodes(self.shifts[owner])
+        u, log_rule = rule(size, rung).nodes(self.shifts[owner])
         centre, factor = nodes.centre[at], nodes.factor[at]
         z = centre[..., None] + factor @ u
         phi = np.empty((len(self.chol), len(at), u.shape[-1]))
@@ -170,7 +170,7 @@ class Integrals:
         weight = np.exp(weight - peak[:, None])
         total = weight.sum(axis=1)
         weight /= total[:, None]
-        if level:
+        if rung:
             # Dividing by the rule's value for a normal density makes it exact for linear models.
             normal = np.exp(log_rule - np.einsum("njk,njk->nk", u, u) / 2)
             total /= normal.sum(axis=1)
@@ -186,7 +186,7 @@ class Integrals:
             )
             derivatives.score[at], derivatives.hessian[at] = louis(weight, z, gradient, hessian)
             derivatives.curvature[at] = np.einsum("jjnk,nk->nj", hessian, weight)
-        elif level:
+        elif rung:
             error = share * lattice_error(weight - normal / normal.sum(axis=1)[:, None])
             self.error[batch] = error.reshape(components.shape).sum(axis=1)
             joint = (weight * share[:, None]).reshape(len(batch), -1)
@@ -220,7 +220,7 @@ def _log_claims(nodes: Nodes, components: Array, z: Array) -> Array:
 
 
 def _allocate(error: Array, room: Array, tolerance: float) -> Array:
-    """How many levels each subject must rise for the errors to add up to `tolerance`."""
+    """How many rungs each subject must rise for the errors to add up to `tolerance`."""
     error, rise = error.copy(), np.zeros(len(error), dtype=int)
     while np.linalg.norm(error) > tolerance and (open_ := rise < room).any():
         # Doubling costs a subject what it has cost so far.

@@ -63,17 +63,17 @@ def _sizes(dimension: int) -> tuple[int, ...]:
     return _PRIMES[_PRIMES.index(_LADDERS.get(dimension, (0, 2039))[1]) :]
 
 
-def top_level(dimension: int) -> int:
-    """The finest level."""
+def top_rung(dimension: int) -> int:
+    """The finest rung."""
     return len(_sizes(dimension))
 
 
 @cache
-def rule(dimension: int, level: int) -> Rule:
-    """Level 0 is a coarse rule for optimising; the others are ever larger lattices."""
-    if level == 0 and dimension in _LADDERS:
+def rule(dimension: int, rung: int) -> Rule:
+    """Rung 0 is a coarse rule for optimising; the others are ever larger lattices."""
+    if rung == 0 and dimension in _LADDERS:
         return _gauss(dimension, _LADDERS[dimension][0])
-    return Rule(_lattice(dimension, _sizes(dimension)[level - 1] if level else 1021))
+    return Rule(_lattice(dimension, _sizes(dimension)[rung - 1] if rung else 1021))
 
 
 def _gauss(dimension: int, order: int) -> Rule:
