@@ -9,14 +9,16 @@ from pmnlme.curves.ode import ode_template
 from pmnlme.curves.params import Param
 from pmnlme.curves.template import Template, template
 from pmnlme.data.examples import load_data
-from pmnlme.data.genotypes import Genotypes, principal_components, read_plink
+from pmnlme.data.genotypes import Genotypes, kinship, principal_components, read_plink
 from pmnlme.data.table import Data
 from pmnlme.likelihood.bootstrap import Bootstrap, bootstrap
 from pmnlme.likelihood.fit import fit
 from pmnlme.likelihood.result import Convergence, Fit
+from pmnlme.model.levels import Level
 from pmnlme.model.model import Model
 from pmnlme.observations.custom import Observation
 from pmnlme.observations.gaussian import Gaussian
+from pmnlme.report.level_tables import group_effects, variance_shares
 from pmnlme.report.prediction import predict, simulate
 from pmnlme.report.tables import (
     commonest_supports,
@@ -62,6 +64,7 @@ __all__ = [
     "Fit",
     "Gaussian",
     "Genotypes",
+    "Level",
     "Model",
     "Observation",
     "Param",
@@ -72,8 +75,10 @@ __all__ = [
     "commonest_supports",
     "compare",
     "fit",
+    "group_effects",
     "inclusion_groups",
     "inclusion_probabilities",
+    "kinship",
     "load",
     "load_data",
     "ode_template",
@@ -99,6 +104,7 @@ __all__ = [
     "summary",
     "template",
     "to_pymc",
+    "variance_shares",
 ]
 
 

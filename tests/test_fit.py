@@ -93,7 +93,7 @@ def test_derivatives_match_differences_for_strong_and_weak_effects(shrink):
 
         point = at(theta)
         sides = [(at(theta + step), at(theta - step)) for step in 1e-3 * np.eye(len(theta))]
-    assert point.centred.all() == (shrink == 1)
+    assert point.logged[found.population.pivots].all() == (shrink == 1)
     np.testing.assert_allclose(
         point.gradient, [(a.objective - b.objective) / 2e-3 for a, b in sides], atol=0.1, rtol=0.01
     )

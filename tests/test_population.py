@@ -11,6 +11,7 @@ import pmnlme as nl
 from pmnlme.likelihood.approach import maximize
 from pmnlme.likelihood.screening import forward_columns
 from pmnlme.model.candidates import Candidates
+from pmnlme.population.candidate_matrix import Precision
 from pmnlme.population.gains import Gains
 from pmnlme.population.population_model import Effects, PopulationModel
 from pmnlme.runtime.running import Progress
@@ -22,7 +23,7 @@ def test_labelled_values_are_read_whatever_the_order_of_the_factor(order):
     rng, params = np.random.default_rng(0), dict.fromkeys("abcd", nl.Param(1))
     x, offset, root = rng.normal(5, 2, (9, 1)), rng.random((9, 4)), rng.random((4, 4))
     population = PopulationModel(params, offset, [Effects(1, ["x"], x)], ((0, 2, 3),))
-    other, omega = population.reordered(np.array(order)), root @ root.T * population.pattern
+    other, omega = population.reordered([np.array(order)]), root @ root.T * population.pattern
     theta = other.pack(population.standardise(np.arange(5.0)), omega)
     coef, chol = population.read(pd.DataFrame([theta], columns=other.theta_labels).iloc[:, ::-1])
     np.testing.assert_allclose(chol[0] @ chol[0].T, omega)
@@ -49,7 +50,7 @@ def test_gains_are_those_of_weighted_least_squares():
         return np.linalg.lstsq(np.hstack(columns) * root, y * root[:, 0])[1].item()
 
     basis = np.linalg.qr(others * root)[0] * root
-    alone = Gains.alone(pool, pool.matrix @ (weight * y), weight)
+    alone = Gains.alone(pool, pool.matrix @ (weight * y), Precision(weight))
     found = alone.adjust(pool.times(basis), y @ basis).chi_square(np.zeros(len(pool)))
     terms = [pool.matrix[pool.design.columns([term])].T for term in range(len(pool))]
     assert found == pytest.approx([squares(others) - squares(others, x) for x in terms], abs=1e-4)

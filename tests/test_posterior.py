@@ -10,7 +10,7 @@ from scipy import special, stats
 import pmnlme as nl
 from benchmarks import reference
 from benchmarks.designs import as_data, line, long_table
-from pmnlme.bayes.collapsed import Collapsed, SpikeSlabRegression
+from pmnlme.bayes.collapsed import Collapsed, SpikeSlabRegression, Weights
 from pmnlme.model.candidates import Candidates
 from tests.helpers import QUIET, linear, linear_loglik, linear_model, theophylline, theophylline_fit
 from tests.observations import OBSERVATIONS, observed_model
@@ -121,7 +121,12 @@ def test_single_pair_and_factor_moves_keep_the_enumerated_posterior():
     )
     given = SpikeSlabRegression(pool, 1.0, inclusion, np.ones((1, 30)), np.zeros(1), np.ones(1))
     collapsed, supports = (
-        Collapsed(given, weight * y, weight, np.array([[0, 1], [1, 2], [2, 3], [3, 4]])),
+        Collapsed(
+            given,
+            weight * y,
+            Weights.diagonal(given, weight),
+            np.array([[0, 1], [1, 2], [2, 3], [3, 4]]),
+        ),
         np.array(list(product([0, 1], repeat=6))),
     )
     columns = [

@@ -106,7 +106,7 @@ def test_the_map_matches_a_dense_em(q, rejected, monkeypatch):
     columns, beta, space = (
         np.array([0, 1, 5]),
         np.array([0.6, -0.45, 0.2]),
-        SampleSpace.of(matrix, population.basis(0)),
+        SampleSpace(matrix, population.basis(0)),
     )
     part = CandidateEffects(
         space, Inclusion(1, q, np.full(q, np.nan)), np.arange(q), spike, slab, columns, beta

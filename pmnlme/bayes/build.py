@@ -10,14 +10,13 @@ import pytensor
 import pytensor.tensor as pt
 
 from pmnlme.bayes.collapsed import SpikeSlabRegression
-from pmnlme.bayes.correlation import correlation_factor
 from pmnlme.bayes.default_priors import Defaults
 from pmnlme.bayes.names import variable_name
 from pmnlme.bayes.observed import observe
 from pmnlme.bayes.pilot_fit import PilotFit
+from pmnlme.bayes.random_effects import RandomEffects
 from pmnlme.bayes.redraws import guard_redraws
 from pmnlme.bayes.step import Coefficient, SearchedParam
-from pmnlme.bayes.subjects import Conditioned, subject_values
 from pmnlme.model.candidates import Candidates
 from pmnlme.population.inclusion import for_param, variances
 from pmnlme.population.population_model import population_mean
@@ -26,6 +25,7 @@ from pmnlme.runtime.pytensor_internals import independent_copy
 from pmnlme.runtime.running import Progress
 
 _DIMENSIONS = {"subject", "obs", "param", "effect", "pair", "every_param", "chain", "draw"}
+_LEVEL_DIMENSIONS = {"level_param", "level_pair", "component"}
 
 
 class Builder:
@@ -43,11 +43,16 @@ class Builder:
         self._reusable &= bool(self.candidates.pools)
         self._inclusion = self.candidates.inclusion()
         self._priors = model.checked_priors.given
-        if clash := set(model.params) & _DIMENSIONS:
+        if clash := set(model.params) & (
+            _DIMENSIONS | _LEVEL_DIMENSIONS if model.levels else _DIMENSIONS
+        ):
             raise ValueError(f"PyMC needs {listing(clash)} as a dimension. Rename that parameter.")
         self.pilot = PilotFit.fit(self.candidates, progress)
         self.base = base = self.pilot.maximum
-        population, names, near = self.population, self.population.names, base.point.approximation
+        population = self.population
+        near = replace(
+            base.point.approximation, omega=base.population.total_omega(base.point.theta)
+        )
         at = [base.population.coef_labels.index(label) for label in population.coef_labels]
         # The standardised coefficients of `population`, and roughly their covariance.
         self.coef = base.population.unpack(base.theta)[0][at]
@@ -62,17 +67,15 @@ class Builder:
         self._stated = np.array([x in self._priors for x in population.coef_labels], dtype=bool)
         self.sampled = population.unstandardised(self._stated)
         self.searches: dict[int, SearchedParam] = {}
-        self._conditioned = Conditioned.from_fit(near, base.between_variance, population.subject)
+        self.random = RandomEffects(model, base, self.defaults.unit, self._number)
         coords = {
             "subject": model.data.subjects,
             "obs": np.arange(model.data.n_obs),
-            "param": [names[j] for j in population.random],
             "effect": [f"{name}, {label}" for name, label in population.effects],
-            "pair": [f"{names[j]}, {names[k]}" for j, k in zip(*population.pairs, strict=True)],
         }
         with pm.Model(coords={k: v for k, v in coords.items() if len(v)}, model=None) as self.pymc:
             mean = self._means()
-            phi = self._subjects(mean)
+            phi = self._random_effects(mean)
             observe(model, [phi.get(j, each) for j, each in enumerate(mean)])
         # Draws are stored in this order; see `subjects_first` for why it matters.
         self.pymc.free_RVs.sort(key=lambda each: each.name != self.name("phi"))
@@ -183,7 +186,8 @@ class Builder:
         pm.Deterministic(
             self.name(f"beta_{param}"), is_in * effects / self._number(pool.spread), dims=columns
         )
-        matrix = pm.Data(names["candidates"], pool.matrix.astype(float), dims=(columns, "subject"))
+        unit = "subject" if pool.design.groups is None else f"unit_{param}"
+        matrix = pm.Data(names["candidates"], pool.matrix.astype(float), dims=(columns, unit))
 
         moving = population.where("typical", "beta", on=[j])
         typical = np.isin(moving, population.where("typical"))
@@ -203,15 +207,29 @@ class Builder:
             places,
             self.base.point.approximation,
             population.random,
-            self._conditioned,
+            self.random.conditioned,
+            population.nesting,
+            {self.random.level_variables(each): each for each in self.random.levels},
+            {
+                term.name: x
+                for term, x in zip(
+                    population.levels,
+                    self.base.population.factors(self.base.point.theta)[1:],
+                    strict=True,
+                )
+            },
         )
         included.owner.op.search = effects.owner.op.search = self.searches[j]
         at = pt.nonzero(is_in)[0]
-        return effects[at], matrix[at], -effects[at] @ self._number(pool.centre / pool.spread)[at]
+        return (
+            effects[at],
+            matrix[at][:, pool.index],
+            -effects[at] @ self._number(pool.centre / pool.spread)[at],
+        )
 
-    def _subjects(self, means: list[Any]) -> dict[int, Any]:
-        """The working values of the parameters that have a random effect."""
-        population, random = self.population, self.population.random
+    def _random_effects(self, means: list[Any]) -> dict[int, Any]:
+        """The working values of the parameters that have a random effect at any level."""
+        population = self.population
         columns = [mean + np.zeros(len(population.design)) for mean in means]
         if self.searches:
             self.pymc.add_coord("every_param", population.names)
@@ -219,35 +237,4 @@ class Builder:
                 self.name("expected"), pt.stack(columns, axis=1), dims=("subject", "every_param")
             )
             columns = [expected[:, j] for j in range(len(columns))]
-        if not len(random):
-            return {}
-        chol = self._omega()[:, None] * correlation_factor(self.model, population)
-        if self.searches:
-            chol = pm.Deterministic(self.name("chol"), chol)
-        sites = {
-            key: self._number(getattr(self._conditioned, key)) for key in ("estimate", "precision")
-        }
-        phi = subject_values(
-            self.name("phi"),
-            pt.stack([columns[j] for j in random], axis=1),
-            chol,
-            replace(self._conditioned, **sites),
-        )
-        return {j: phi[:, at] for at, j in enumerate(random)}
-
-    def _omega(self) -> Any:
-        random, unit = self.population.random, self.defaults.unit
-        names = [self.population.names[j] for j in random]
-        held = self.population.held_omega
-        if not held.any() and not any(f"omega[{name}]" in self._priors for name in names):
-            return pm.HalfNormal(self.name("omega"), self._number(unit[random]), dims="param")
-
-        def one(j: int, name: str) -> Any:
-            if held[j]:
-                return self._number(held[j])
-            if f"omega[{name}]" in self._priors:
-                return self._given(self.name(f"omega_{name}"), f"omega[{name}]")
-            return pm.HalfNormal(self.name(f"omega_{name}"), self._number(unit[j]))
-
-        each = list(map(one, random, names))
-        return pm.Deterministic(self.name("omega"), pt.stack(each), dims="param")
+        return self.random.register(columns, exposed=bool(self.searches))

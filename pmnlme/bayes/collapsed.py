@@ -1,14 +1,17 @@
 """Moves between supports in a weighted linear regression, with the coefficients integrated out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from pmnlme.population.candidate_matrix import CandidateMatrix
+from pmnlme.population.candidate_matrix import CandidateMatrix, Precision
 from pmnlme.population.gains import Gains, log_bayes_factors
 from pmnlme.population.inclusion import Inclusion
+from pmnlme.population.mixed_model import MixedModel
 from pmnlme.runtime.arrays import Array, chunks
 
 _PAIRED_SHARE = 0.4  # of the moves, once there are pairs
@@ -34,6 +37,32 @@ class SpikeSlabRegression:
         return self.pool.matrix**2
 
 
+class Weights(NamedTuple):
+    """The precision W of one parameter's means: its product with (k, subject), and each X'WX."""
+
+    times: Callable[[Array], Array]
+    information: list[Array]
+
+    @classmethod
+    def diagonal(cls, regression: SpikeSlabRegression, weight: Array) -> Self:
+        """For independent subjects."""
+        precision = Precision(regression.pool.by_unit(weight))
+        alone = Gains.alone(regression.pool, weight[:0], precision, regression.squares)
+        return cls(weight.__rmul__, alone.information)
+
+    @classmethod
+    def of(cls, pool: CandidateMatrix, mixed: MixedModel, param: int) -> Self:
+        """With the groups' effects integrated out."""
+        axis = np.eye(mixed.shift.shape[1])[:, [param]]
+
+        def times(values: Array) -> Array:
+            moves = axis * np.atleast_2d(values).T[:, None]
+            return mixed.times(moves)[:, param].T.reshape(values.shape) if values.size else values
+
+        alone = Gains.alone(pool, axis[:0], mixed.precision(param, pool.design.groups))
+        return cls(times, alone.information)
+
+
 class Collapsed:
     """The posterior of the support when the mean ``m`` has log-likelihood ``h'm - m'Wm / 2``.
 
@@ -41,27 +70,30 @@ class Collapsed:
     """
 
     def __init__(
-        self, regression: SpikeSlabRegression, h: Array, weight: Array, pairs: Array
+        self, regression: SpikeSlabRegression, h: Array, weights: Weights, pairs: Array
     ) -> None:
         """`pairs` (pair, 2) lists single-column terms that may enter and leave together."""
         self._pairs = pairs
-        self._given, self._h, self._weight = regression, h, weight
+        self._given, self._h, self._weigh = regression, h, weights.times
         pool = regression.pool
-        products = pool.times(np.vstack([h, regression.always * weight]).T)
-        self._alone = Gains.alone(pool, products[:, 0], weight, regression.squares)
+        products = pool.times(np.vstack([h, weights.times(regression.always)]).T)
+        self._alone = Gains(pool, products[:, 0], weights.information)
         self._with_always, self._with_term = products[:, 1:], dict[int, Array]()
         self._known: dict[tuple[int, ...], tuple[Gains, Array]] = {}
-        self._paired = pool.matrix[pool.design.bounds[pairs]].prod(axis=1) @ weight
+        first, second = pool.by_subject(pool.design.bounds[pairs.T])
+        self._paired = (first * weights.times(second)).sum(axis=1)
 
     def _posterior(self, support: list[int]) -> tuple[Array, Array]:
         """The always-in and chosen coefficients are ``root (shift + z)``: `shift` and `root`."""
         given = self._given
-        columns = np.vstack([given.always, given.pool.matrix[given.pool.design.columns(support)]])
+        columns = np.vstack(
+            [given.always, given.pool.by_subject(given.pool.design.columns(support))]
+        )
         precision, pulled = np.full(len(columns), 1 / given.slab), columns @ self._h
         precision[: len(given.always)] = given.prior_sd**-2
         pulled[: len(given.always)] += given.prior_mean / given.prior_sd**2
         root = np.linalg.inv(
-            np.linalg.cholesky(columns * self._weight @ columns.T + np.diag(precision))
+            np.linalg.cholesky(self._weigh(columns) @ columns.T + np.diag(precision))
         ).T
         return pulled @ root, root
 
@@ -70,8 +102,8 @@ class Collapsed:
         if (key := tuple(support)) not in self._known:
             pool = self._given.pool
             for term in set(support) - set(self._with_term):
-                columns = pool.matrix[pool.design.columns([term])]
-                self._with_term[term] = pool.times((columns * self._weight).T)
+                columns = pool.by_subject(pool.design.columns([term]))
+                self._with_term[term] = pool.times(self._weigh(columns).T)
             cross = np.hstack([self._with_always, *(self._with_term[term] for term in support)])
             shift, root = self._posterior(support)
             shared = cross @ root
@@ -141,7 +173,7 @@ class Collapsed:
             first = likeliest[part]
             rows = pool.design.bounds[first]
             between = (
-                pool.times((pool.matrix[rows] * self._weight).T)[at].T
+                pool.times(self._weigh(pool.by_subject(rows)).T)[at].T
                 - explained[rows] @ explained[at].T
             )
             odds = self._both(support, first[:, None], terms, between)
@@ -200,7 +232,11 @@ class Collapsed:
             back, forth = ((1 - dies(each)) / len(members(each)) for each in (grown, support))
             if rng.random() * forth > back:
                 return support
-        return grown if self._given.pool.design.widths[grown].sum() <= len(self._h) else support
+        return (
+            grown
+            if self._given.pool.design.widths[grown].sum() <= self._given.pool.matrix.shape[1]
+            else support
+        )
 
     def draw(self, support: list[int], rng: np.random.Generator) -> tuple[Array, Array]:
         """The always-in coefficients, and every column's slab value: the prior's if it is out."""
@@ -215,11 +251,11 @@ class Collapsed:
         """The joint log-density that these moves leave invariant, and the mean that it implies."""
         given = self._given
         at = given.pool.design.columns(support)
-        mean = always @ given.always + slab[at] @ given.pool.matrix[at]
+        mean = always @ given.always + slab[at] @ given.pool.by_subject(at)
         squares = (
             ((always - given.prior_mean) / given.prior_sd) ** 2
         ).sum() + slab @ slab / given.slab
         included = np.zeros(len(given.pool))
         included[support] = 1
-        likelihood = mean @ (self._h - self._weight * mean / 2)
+        likelihood = mean @ (self._h - self._weigh(mean) / 2)
         return float(likelihood - squares / 2 + given.inclusion.logp(included)), mean

@@ -9,8 +9,9 @@ from pmnlme.bayes import likelihoods
 from pmnlme.bayes.build import Builder
 from pmnlme.bayes.counts import OFTEN
 from pmnlme.bayes.inclusion import add_inclusion
-from pmnlme.bayes.posterior import population_of, remember, subjects_first, visited_effects
+from pmnlme.bayes.posterior import VECTORS, population_of, remember, subjects_first, visited_effects
 from pmnlme.bayes.sampling import sparse_names
+from pmnlme.likelihood.level_estimates import shares
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 from pmnlme.runtime.running import Progress
@@ -59,6 +60,17 @@ def finish(
         shaped = values.reshape(sizes["chain"], sizes["draw"], -1)
         idata[group] = xr.Dataset({name: (("chain", "draw", dim), shaped)}, coords | labels)
 
+    if model.levels:
+        chols = zip(
+            builder.population.random_terms, [estimates.chol, *estimates.level_chols], strict=True
+        )
+        index, values = shares(
+            builder.population,
+            np.hstack([np.linalg.norm(x[:, term.random], axis=2) for term, x in chols]),
+        )
+        own = ("chain", "draw", "component"), values.reshape(sizes["chain"], sizes["draw"], -1)
+        posterior = idata["posterior"].to_dataset().assign({builder.name("variance_share"): own})
+        idata["posterior"] = posterior.assign_coords(component=list(map(" | ".join, index)))
     if log_likelihood == "subject":
         add(
             "log_likelihood",
@@ -77,7 +89,7 @@ def _quantities(idata: xr.DataTree, builder: Builder) -> list[str]:
     model = builder.model
     names = [
         *model.template.params,
-        *map(builder.name, ("beta", "omega", "corr")),
+        *map(builder.name, VECTORS),
         *model.observation.params,
     ]
     return [name for name in names if name in idata["posterior"]]

@@ -14,6 +14,7 @@ from pmnlme.bayes.posterior import subject_draws, visited_effects
 from pmnlme.bayes.step import SearchedParam
 from pmnlme.likelihood.labelled import frame_to_dataset
 from pmnlme.model.estimates import Estimates
+from pmnlme.population.candidate_matrix import Precision
 from pmnlme.population.gains import log_bayes_factors
 from pmnlme.runtime.arrays import Array
 
@@ -64,7 +65,7 @@ class Visits:
 
     @cached_property
     def _grams(self) -> list[tuple[Array, Array, Array]]:
-        ones = np.ones(self.pool.matrix.shape[1])
+        ones = Precision(self.pool.by_unit(np.ones(len(self.search.approximation.mean))))
         return [(terms, at, self.pool.gram(at, ones)) for terms, at in self.pool.by_width]
 
     def groups(self, probability: Array) -> list[pd.Index]:
@@ -76,8 +77,8 @@ class Visits:
         for lead in order[((probability > _LEAST_LEAD) | (shares >= OFTEN))[order]]:
             if not free[lead]:
                 continue
-            column = pool.matrix[first[lead]] - pool.matrix[first[lead]].mean()
-            close = np.abs(pool.matrix @ column)[first] >= _GROUPED * len(column)
+            column = pool.by_subject(first[lead]) - pool.mean[first[lead]]
+            close = np.abs(pool.times(column[:, None]))[first, 0] >= _GROUPED * len(column)
             free[lead] = False
             others = np.flatnonzero(close & free & single & single[lead])
             free[others] = False

@@ -13,16 +13,22 @@ from pmnlme.runtime.running import Progress
 
 
 def by_observation(idata: xr.DataTree, estimates: Estimates) -> Array:
-    """The log-probability of each observation given its subject's values: (draw, obs)."""
+    """Each observation's log-probability given its subject's values and other rows."""
     model = estimates.model
     pointwise = Evaluator(model.graphs.pointwise, model.rows, compiled=False)
-    return np.vstack([pointwise(phi.T).T for _, _, phi in subject_draws(idata, estimates)])
+    observation, found = model.observation, []
+    for _, _, phi in subject_draws(idata, estimates):
+        found.append(pointwise(phi.T).T)
+        if observation.autocorrelated:
+            curve, values = model.curve(model.rows)(phi.T).T, observation.values(phi[:, :1])
+            found[-1] = observation.held_out(model.rows, found[-1], curve, values)
+    return np.vstack(found)
 
 
 def by_subject(
     idata: xr.DataTree, estimates: Estimates, base: Maximum, progress: Progress
 ) -> Array:
-    """The log-likelihood of each subject with its own values integrated out: (draw, subject)."""
+    """The log-likelihood of each subject given its groups, with its own effect integrated out."""
     everyone, marginal = np.arange(len(base.rungs)), base.marginal
     rungs, found = base.rungs.clip(min=1), list[Array]()
     for batch, means, _ in subject_draws(idata, estimates):

@@ -1,8 +1,19 @@
 """The names of the library's own variables in a PyMC model."""
 
+import re
 from collections.abc import Container
 
 
 def variable_name(wanted: str, taken: Container[str]) -> str:
     """`wanted`, with an underscore added if the curve has a parameter of that name."""
     return f"{wanted}_" if wanted in taken else wanted
+
+
+def identifier(label: str) -> str:
+    """A label with an underscore in place of spaces and signs, some of which a name cannot hold."""
+    return re.sub(r"\W+", "_", label)
+
+
+def level_names(level: str) -> tuple[str, str]:
+    """The dimensions of a level's effects: its groups, and its parameters."""
+    return f"group_{identifier(level)}", f"param_{identifier(level)}"

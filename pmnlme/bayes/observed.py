@@ -31,7 +31,7 @@ def observe(model: Model, working: list[Any]) -> None:
         value = param.symbolic(working[j])
         natural[name] = value[inputs["subject"]][:, None] if value.ndim else value[None, None]
     curve = pt.second(inputs["time"], trace_curve(model.template, inputs, natural, rows)[:, 0])
-    keys = [*observation.params, "censored", "limit"]
+    keys = [*observation.params, *observation.reads]
 
     def logp(y: Any, f: Any, *others: Any) -> Any:
         columns = {key: pt.atleast_1d(each) for key, each in zip(keys, others, strict=True)}
@@ -45,8 +45,7 @@ def observe(model: Model, working: list[Any]) -> None:
         )
 
     others = [natural[key][0, 0] for key in observation.params] + [
-        inputs["censored"],
-        inputs["limit"],
+        inputs[key] for key in observation.reads
     ]
     pm.CustomDist(
         own_name("y"),

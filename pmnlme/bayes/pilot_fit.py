@@ -34,9 +34,10 @@ class PilotFit:
         check_searchable(candidates, maximum)
         near = maximum.point.approximation
         apparent = np.maximum((near.gradient**2).mean(axis=0) / near.informed, 1) / near.informed
-        slab = np.where(np.diag(population.pattern), maximum.between_variance, apparent)
+        varies = np.isin(np.arange(len(apparent)), population.varying)
+        slab = np.where(varies, maximum.between_variance, apparent)
 
-        common = [param for param in candidates.pools if param not in population.random]
+        common = [param for param in candidates.pools if not varies[param]]
         while common and len(support) < count // 2:
             screen = Screen(candidates, maximum, support)
             changes = {param: next(screen.entries(param, swaps=False))[1] for param in common}

@@ -1,13 +1,14 @@
 """Read the draws of `sample`, and remember which model they belong to."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array, hstack
 
-from pmnlme.bayes.names import variable_name
+from pmnlme.bayes.names import level_names, variable_name
 from pmnlme.model.estimates import Estimates
 from pmnlme.model.model import Detached, Model
 from pmnlme.runtime.arrays import Array
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from xarray import Dataset, DataTree
 
 MODEL = "model_token"  # the attribute of a posterior that holds its model
+VECTORS = ("beta", "omega", "corr", "level_omega", "level_corr")  # of rows of `summary`
 _SAMPLE = ("chain", "draw")
 
 
@@ -81,9 +83,18 @@ def quantities(idata: "DataTree") -> list[str]:
         for name, values in variables.items()
         if set(values.dims) <= set(_SAMPLE) and not str(name).startswith("mu_")
     ]
-    return list(
-        dict.fromkeys([*scalars, *filter(variables.__contains__, ("beta", "omega", "corr"))])
+    return list(dict.fromkeys([*scalars, *filter(variables.__contains__, VECTORS)]))
+
+
+def levels_of(idata: "DataTree") -> dict[str, str]:
+    """The posterior variable that holds the groups' effects, for each level."""
+    posterior = idata["posterior"]
+    labels: Any = (
+        np.atleast_1d(posterior["level_param"]) if "level_param" in posterior.coords else []
     )
+    by_dims = {values.dims[-2:]: str(name) for name, values in posterior.data_vars.items()}
+    levels = (label.split(" | ", 1)[1] for label in labels)
+    return {level: by_dims[level_names(level)] for level in levels}
 
 
 def by_chain(group: "Dataset", dims: tuple[str, ...] = _SAMPLE) -> "Dataset":
@@ -145,11 +156,14 @@ def population_of(idata: "DataTree", model: Model) -> Estimates:
             typical[:, j] = draws(f"mu_{name}_at_zero")
         elif param.estimate:
             typical[:, j] = param.working(flat(posterior, name))
-    sd, corr = (
-        draws(kind) if len(population.where(kind)) else np.zeros((count, 0))
-        for kind in ("omega", "corr")
-    )
-    chol = population.subject.factor(sd, corr)
+    working = np.zeros((count, population.size))
+    of_level = np.array([bool(each.level) for each in population.quantities], dtype=bool)
+    for kind, prefix in product(("omega", "corr"), ("", "level_")):
+        at = population.where(kind)
+        if len(at := at[of_level[at] == bool(prefix)]):
+            working[:, at] = draws(prefix + kind)
+    chol, *level_chols = (term.factor(values) for term, values in population.parts(working))
+    groups = [flat(posterior, name) for name in levels_of(idata).values()]
     effects, designs = population.effects, {}
     beta = csr_array(draws("beta")[:, : len(effects)] if len(effects) else np.zeros((count, 0)))
     if "effects" in idata.children:
@@ -163,7 +177,7 @@ def population_of(idata: "DataTree", model: Model) -> Estimates:
         )
         for name, design in model.candidate_designs.items():
             designs[name] = design.take(design.terms.get_indexer(pd.unique(terms[params == name])))
-    return Estimates(model, typical, beta, effects, chol, designs)
+    return Estimates(model, typical, beta, effects, chol, designs, level_chols, groups)
 
 
 def visited_effects(idata: "DataTree") -> csr_array:
@@ -178,14 +192,17 @@ def visited_effects(idata: "DataTree") -> csr_array:
 def subject_draws(
     idata: "DataTree", estimates: Estimates, sets: Array | None = None, size: int = 250
 ) -> Iterator[tuple[Estimates, Array, Array]]:
-    """Batches of draws, with the subjects' expected and own values (set, subject, param)."""
+    """Batches of draws, with the subjects' expected and own values (set, subject, param).
+
+    The expected ones include the effects of their groups.
+    """
     model = estimates.model
     random = model.population().random
     own = flat(draws_of(idata), variable_name("phi", model.params)) if len(random) else None
     sets = np.arange(len(estimates)) if sets is None else sets
     for at in range(0, len(sets), size):
         batch = estimates.take(sets[at : at + size])
-        mean = batch.mean()
+        mean = batch.given_groups()
         phi = mean.copy()
         if own is not None:
             phi[..., random] = own[sets[at : at + size]]

@@ -32,7 +32,8 @@ def run(builder: Builder, rng: np.random.Generator, options: Options) -> xr.Data
         else:
             # nutpie scatters its chains by 1 around one start, which suits only the variables
             # that have no units: the subjects' values, and omega and its correlations.
-            names = tuple(map(builder.name, ("phi", "omega", "partial_corr")))
+            names = tuple(map(builder.name, ("phi", "omega", "level_omega", "partial_corr")))
+            names += tuple(builder.random.level_variables(x)[0] for x in builder.random.levels)
             unitless = {
                 each
                 for each in model.free_RVs
@@ -62,6 +63,7 @@ def sparse_names(builder: Builder, param: int) -> list[str]:
 def _stored(builder: Builder, asked: list[str]) -> list[str]:
     """The variables to store: those `asked` for, and all that do not grow with the candidates."""
     model, dense = builder.pymc, {builder.name("expected"), builder.name("chol")}
+    dense |= {builder.random.level_variables(each)[1] for each in builder.random.levels}
     known = [each.name for each in model.unobserved_RVs]
     if wrong := set(asked) - {*known, *[builder.name("beta")] * bool(builder.searches)}:
         raise ValueError(f"var_names has {listing(wrong)}; the model has {listing(known, 40)}.")
@@ -137,7 +139,9 @@ def _start(builder: Builder, rng: np.random.Generator, scatter: float) -> dict[s
     start: dict[str, Any] = {}
 
     def within(label: str, value: Any) -> Any:
-        low, high = priors[label].support if label in priors else (-np.inf, np.inf)
+        if label not in priors:
+            return value
+        low, high = priors[label].support
         margin = 0.02 * min(high - low, abs(value))
         return np.clip(value, low + margin, high - margin)
 
@@ -148,14 +152,9 @@ def _start(builder: Builder, rng: np.random.Generator, scatter: float) -> dict[s
         start[place.variable] = (
             np.append(start.get(place.variable, []), value) if place.index else value
         )
-    names = [population.names[j] for j in population.random]
-    omega = np.sqrt(builder.base.between_variance[population.random])
-    omega *= np.exp(scatter * rng.standard_normal(len(names)) / np.sqrt(2 * len(population.design)))
-    start[builder.name("omega")] = omega
-    start |= {
-        builder.name(f"omega_{name}"): within(f"omega[{name}]", sd)
-        for name, sd in zip(names, omega, strict=True)
-    }
+    for name, (labels, omega) in builder.random.starts.items():
+        noise = rng.standard_normal(omega.shape) / np.sqrt(2 * len(population.design))
+        start[name] = within(labels[0], omega * np.exp(scatter * noise))
     for search in builder.searches.values():
         pool = search.regression.pool
         start[search.names["included"]] = (rng.random(len(pool)) < 1 / (len(pool) + 1)).astype(

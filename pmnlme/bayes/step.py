@@ -9,10 +9,13 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 
-from pmnlme.bayes.collapsed import Collapsed, SpikeSlabRegression
+from pmnlme.bayes.collapsed import Collapsed, SpikeSlabRegression, Weights
+from pmnlme.bayes.levels import LevelSites, shared_part
 from pmnlme.bayes.subjects import Conditioned, ConditionedTransform
 from pmnlme.curves.params import Param
 from pmnlme.population.approximation import GaussianApproximation
+from pmnlme.population.grouping import Nesting
+from pmnlme.population.mixed_model import MixedModel
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.pymc_internals import STEP_METHODS, BlockedStep, Competence
 
@@ -42,6 +45,9 @@ class SearchedParam:
     approximation: GaussianApproximation
     random: Array
     conditioned: Conditioned
+    nesting: Nesting | None
+    levels: Mapping[tuple[str, str], LevelSites]  # by the names of their variables and factor
+    level_chols: Mapping[str, Array]  # those of the fit, by level
 
 
 class SpikeSlabStep(BlockedStep):
@@ -75,7 +81,9 @@ class SpikeSlabStep(BlockedStep):
         ]
         self.setup_chain(np.random.default_rng(rng), 1, 0)
         names = self._updates[0].search.names
-        shown = [model[names[key]] for key in ("expected", "chol") if names[key] in model]
+        levels = [name for pair in self._updates[0].search.levels for name in pair]
+        self._shown = [x for x in (names["expected"], names["chol"], *levels) if x in model]
+        shown = [model[name] for name in self._shown]
         outputs = [model.logp(), *model.replace_rvs_by_values(shown)]
         self._evaluate = model.compile_fn(
             outputs, inputs=model.value_vars, on_unused_input="ignore", **(compile_kwargs or {})
@@ -87,21 +95,21 @@ class SpikeSlabStep(BlockedStep):
         return Competence.IDEAL if hasattr(var.owner.op, "search") else Competence.INCOMPATIBLE
 
     def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
-        """Forget the pairs that another chain found while tuning."""
+        """Forget what another chain found while tuning."""
         super().setup_chain(rng, tune, draws)
         self.tune, self._count = tune > 0, 0
         for update in self._updates:
-            update.pairs = update.pairs[:0]
+            update.reset()
 
     def step(self, point: dict[str, Array]) -> tuple[dict[str, Array], list[dict[str, float]]]:
         """One proposal for each parameter under selection."""
         current, accepted = self._evaluate(point), 0
         self._count += 1
         for update in self._updates:
-            chol = current[2] if len(current) > 2 else np.zeros((0, 0))
+            values = dict(zip(self._shown, current[1:], strict=True))
             with np.errstate(all="ignore"):
                 proposal, correction = update.propose(
-                    point, current[1], chol, self.rng, self.tune and self._count in _SCAN_AT
+                    point, values, self.rng, self.tune and self._count in _SCAN_AT
                 )
                 evaluated = self._evaluate(proposal)
                 if evaluated[0] - current[0] + correction > -self.rng.standard_exponential():
@@ -116,7 +124,12 @@ class _Update:
         self.search, names = search, search.names
         free = {each.name: each for each in model.free_RVs}
         missing = [names[key] for key in ("included", "slab") if names[key] not in assigned]
-        missing += [names[key] for key in ("candidates", "expected") if names[key] not in model]
+        wanted = [
+            names["candidates"],
+            names["expected"],
+            *(x for pair in search.levels for x in pair),
+        ]
+        missing += [name for name in wanted if name not in model]
         if missing:
             raise ValueError(
                 f"The spike-and-slab step needs {', '.join(missing)} as to_pymc made it. To fix "
@@ -138,40 +151,83 @@ class _Update:
             for each in search.coefficients
             if each.variable in free
         ]
-        self.pairs, self._latent = np.zeros((0, 2), dtype=int), None
-        if (phi := free.get(names["phi"])) is not None and isinstance(
-            model.rvs_to_transforms[phi], ConditionedTransform
-        ):
-            self._latent = model.rvs_to_values[phi].name
+        # The value variables of the random effects that are still sampled as `to_pymc` made them.
+        self._latent = {
+            name: model.rvs_to_values[free[name]].name
+            for name in (names["phi"], *(variable for variable, _ in search.levels))
+            if name in free
+            and isinstance(model.rvs_to_transforms[free[name]], ConditionedTransform)
+        }
+
+    def reset(self) -> None:
+        """Start a chain, with no pairs and with the variances of the fit."""
+        self.pairs, self._omegas = np.zeros((0, 2), dtype=int), list[list[Array]]()
+        if self.search.levels:
+            self._integrate_groups(
+                self.search.approximation.omega, list(self.search.level_chols.values())
+            )
+
+    def _integrate_groups(self, omega: Array, chols: Sequence[Array]) -> None:
+        """Solve the mixed model. That is too slow for every step, so only tuning does it again."""
+        search, near = self.search, self.search.approximation
+        varying = np.flatnonzero(np.hstack([omega, *chols]).any(axis=1))
+        self._mixed = MixedModel(
+            near.concave(varying).moved(near.mean, omega), search.nesting, chols
+        )
+        self._weights = Weights.of(self._regressors.pool, self._mixed, search.param)
+
+    def _tune_groups(self, omega: Array, values: Mapping[str, Array]) -> None:
+        """Take the mean of the covariances that tuning has seen."""
+        drawn = {x.term.name: (x.term, values[chol]) for (_, chol), x in self.search.levels.items()}
+        terms, chols = zip(*map(drawn.__getitem__, self.search.level_chols), strict=True)
+        self._omegas.append([omega, *(chol @ chol.T for chol in chols)])
+        omega, *means = (np.mean(each, axis=0) for each in zip(*self._omegas, strict=True))
+        factors = [
+            np.eye(len(omega))[:, x.random] @ np.linalg.cholesky(mean)
+            for x, mean in zip(terms, means, strict=True)
+        ]
+        self._integrate_groups(omega, factors)
 
     def propose(
         self,
         point: dict[str, Array],
-        mean: Array,
-        chol: Array,
+        values: Mapping[str, Array],
         rng: np.random.Generator,
-        scan: bool,
+        tune: bool,
     ) -> tuple[dict[str, Array], float]:
-        """A new point, and the log of the ratio that turns the model's ratio into Hastings'."""
+        """A new point, and the log of the ratio that turns the model's ratio into Hastings'.
+
+        `values` holds the subjects' population means, and the levels' effects and factors.
+        """
         search, j, random = self.search, self.search.param, self.search.random
-        names, given = search.names, self._regressors
-        omega = np.zeros(search.approximation.omega.shape)
+        names, given, fitted = search.names, self._regressors, search.approximation
+        chol, omega = values.get(names["chol"], np.zeros((0, 0))), np.zeros(fitted.omega.shape)
         omega[np.ix_(random, random)] = chol @ chol.T
+        if tune and search.levels:
+            self._tune_groups(omega, values)
+        mean, levels = values[names["expected"]], list(search.levels.values())
+        total = mean + shared_part(levels, [values[name] for name, _ in search.levels], mean)
         phi = None
-        if self._latent is not None:
-            phi = np.column_stack(
-                search.conditioned.to_phi(point[self._latent], mean[:, random], chol)
-            )
+        if (latent := self._latent.get(names["phi"])) is not None:
+            phi = np.column_stack(search.conditioned.to_phi(point[latent], total[:, random], chol))
+        held = phi is not None and j in random and rng.random() < _HELD_SHARE
+        mixed = self._mixed if levels and not held else None
         # The approximation is taken where nothing that this move changes can reach it.
-        reference = mean.copy()
-        reference[:, j] = search.approximation.mean[:, j]
-        if phi is not None and j in random and rng.random() < _HELD_SHARE:
-            near = GaussianApproximation.from_moments(
-                reference, omega, random, phi, np.zeros((len(phi), *chol.shape))
-            )
+        start = mean if mixed else total
+        reference = np.where(np.arange(len(omega)) == j, fitted.mean, start)
+        if mixed:
+            near, weights = mixed.near, self._weights
+            gradient = (mixed.gradient - mixed.times((reference - near.mean)[..., None])[..., 0])[
+                :, j
+            ]
         else:
-            near = search.approximation.moved(reference, omega)
-        gradient, weight = near.along(j, least=1e-3)
+            if held and phi is not None:
+                known = np.zeros((len(phi), *chol.shape))
+                near = GaussianApproximation.from_moments(reference, omega, random, phi, known)
+            else:
+                near = fitted.moved(reference, omega)
+            gradient, weight = near.along(j, least=1e-3)
+            weights = Weights.diagonal(given, weight)
 
         support = np.flatnonzero(point[names["included"]]).tolist()
         stored = [point[name][index] for name, index, _ in self._coefficients]
@@ -180,15 +236,19 @@ class _Update:
             for each, value in zip(self._coefficients, stored, strict=True)
         ]
         always, at = np.array([each[0] for each in mapped]), given.pool.design.columns(support)
-        rest = mean[:, j] - always @ given.always - point[names["slab"]][at] @ given.pool.matrix[at]
+        rest = (
+            start[:, j]
+            - always @ given.always
+            - point[names["slab"]][at] @ given.pool.by_subject(at)
+        )
         collapsed = Collapsed(
-            given, gradient + weight * (reference[:, j] - rest), weight, self.pairs
+            given, gradient + weights.times(reference[:, j] - rest), weights, self.pairs
         )
         correction, before = collapsed.log_density(support, always, point[names["slab"]])
 
         for _ in range(_MOVES_WITH_PAIRS if len(self.pairs) else _MOVES):
             support = collapsed.move(support, rng)
-        if scan:
+        if tune:
             self.pairs = np.unique(np.vstack([self.pairs, collapsed.find_pairs(support)]), axis=0)
         always, slab = collapsed.draw(support, rng)
         density, after = collapsed.log_density(support, always, slab)
@@ -201,15 +261,39 @@ class _Update:
             proposal[name] = np.array(proposal[name])
             proposal[name][index] = mapping.to_value(working)
             correction += old[1] - mapping.to_working(proposal[name][index])[1]
-        if phi is not None and self._latent is not None:
-            moved = mean.copy()
-            moved[:, j] += after - before
-            follows = (random == j) - np.nan_to_num(near.weight[:, j]) @ omega[:, random]
-            phi += follows * (after - before)[:, None]
-            proposal[self._latent] = np.column_stack(
+        moved = mean + np.outer(after - before, np.arange(len(omega)) == j)
+        moved = self._follow(proposal, values, mixed, moved)
+        if phi is not None and latent is not None:
+            change = moved - total
+            phi += (change - np.matvec(np.nan_to_num(near.weight), change) @ near.omega)[:, random]
+            proposal[latent] = np.column_stack(
                 search.conditioned.to_latent(phi, moved[:, random], chol)
             )
         return proposal, correction - density
+
+    def _follow(
+        self,
+        proposal: dict[str, Array],
+        values: Mapping[str, Array],
+        mixed: MixedModel | None,
+        mean: Array,
+    ) -> Array:
+        """Move the groups' effects with their conditional means; returns `mean` plus them."""
+        search, changes = self.search, {}
+        if mixed:
+            response = mixed.response((mean - values[search.names["expected"]])[..., None])
+            changes = dict(zip(search.level_chols, mixed.by_group(response), strict=True))
+        for (name, chol), level in search.levels.items():
+            variables, term = values[name], level.term
+            if name in self._latent:
+                if changes:
+                    variables = variables + level.variables(changes[term.name][0][:, term.random])
+                latent = level.conditioned(mean[:, term.random]).to_latent(
+                    variables, 0 * variables, values[chol]
+                )
+                proposal[self._latent[name]] = np.column_stack(latent)
+            mean = mean + shared_part([level], [variables], mean)
+        return mean
 
 
 @dataclass(frozen=True)

@@ -109,8 +109,11 @@ class ConditionedTransform(Transform):
         return Conditioned(inputs[-2], inputs[-1], self.pattern).log_volume(inputs[-3])
 
 
-def subject_values(name: str, mean: Any, chol: Any, sites: Conditioned) -> Any:
-    """Register ``phi_i ~ N(mean_i, chol chol')``. The sites ride along only for the transform."""
+def subject_values(name: str, mean: Any, chol: Any, sites: Conditioned, dims: Any) -> Any:
+    """Register ``phi_i ~ N(mean_i, chol chol')``. The sites ride along only for the transform.
+
+    The rows are subjects, or the groups of a level.
+    """
     pattern, transform = sites.pattern, ConditionedTransform(sites.pattern)
 
     def logp(value: Any, mean: Any, chol: Any, *_: Any) -> Any:
@@ -139,6 +142,6 @@ def subject_values(name: str, mean: Any, chol: Any, sites: Conditioned) -> Any:
         support_point=support_point,
         signature="(n,r),(r,r),(n,r),(n,r)->(n,r)",
         default_transform=transform,
-        dims=("subject", "param"),
+        dims=dims,
         class_name="MvNormal",
     )

@@ -17,9 +17,10 @@ def to_pymc(model: Model, *, min_carriers: int | None = None) -> "pymc.Model":
     """The model as an ordinary ``pm.Model``, to read, extend and sample.
 
     Its variables are the typical values by name, ``beta``, ``omega``, ``corr``, the residual's
-    parameters, ``phi`` (the subjects' working values) and ``y``. A parameter with candidates
-    adds ``included_<param>``, ``slab_<param>`` and their product per unit, ``beta_<param>``,
-    which ``pm.sample`` hands to `SpikeSlabStep` by itself. Print the `Model` to see the priors.
+    parameters, ``phi`` (the subjects' working values) and ``y``. Levels add ``level_omega``,
+    ``level_corr`` and the groups' effects ``u_<level>``. A parameter with candidates adds
+    ``included_<param>``, ``slab_<param>`` and their product per unit, ``beta_<param>``, which
+    ``pm.sample`` hands to `SpikeSlabStep` by itself. Print the `Model` to see the priors.
 
     Parameters
     ----------
@@ -63,7 +64,7 @@ def sample(
         As for `select`.
     log_likelihood
         What ``az.loo`` will leave out: ``"observation"``, or ``"subject"`` with the subject's
-        own values integrated out. None stores nothing.
+        own effect integrated out and its groups' effects given. None stores nothing.
     posterior_predictive
         Whether to store replicated responses, censored like the data, for ArviZ's checks.
 

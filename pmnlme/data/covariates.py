@@ -1,6 +1,6 @@
 """Find a column wherever the user put it, with one value for each subject."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Self
@@ -8,15 +8,14 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.alleles import alleles_of
+from pmnlme.data.alleles import alleles_of, take_alleles
 from pmnlme.data.columns import changes_within, column_of, is_text, tidy, to_labels, unknown_column
-from pmnlme.data.genotypes import Genotypes
-from pmnlme.data.labels import as_id, as_value, fold, recode
+from pmnlme.data.labels import fold
+from pmnlme.data.matching import GroupTable
 from pmnlme.data.missing import without_marks
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
-
-type Tables = pd.DataFrame | Genotypes | Sequence[pd.DataFrame | Genotypes] | None
+from pmnlme.runtime.partition import Partition
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +25,7 @@ class Covariates:
     `unobserved` holds the rows of `records` and of each of `tables` that are about subjects with no
     observation, for whom a prediction may be asked. `verbatim` cells are taken as they stand, as
     a file of format 1 was fitted: no mark is missing, text may be numbers, Unicode forms differ.
+    `grouped` tables have one row for each group of subjects.
     """
 
     subjects: pd.Index
@@ -35,38 +35,84 @@ class Covariates:
     unobserved: tuple[pd.DataFrame, ...]
     alleles: str = ""
     verbatim: bool = False
+    grouped: tuple[GroupTable, ...] = ()
+
+    @property
+    def every_table(self) -> list[pd.DataFrame]:
+        """Whatever their rows stand for."""
+        return [self.records, *self.tables, *(each.table for each in self.grouped)]
 
     def __contains__(self, name: object) -> bool:
-        return any(name in table.columns for table in (self.records, *self.tables))
+        return any(name in table.columns for table in self.every_table)
 
     def unknown(self, name: object) -> ValueError:
         """The error for a name that no table holds."""
-        return unknown_column(name, chain(self.records, *self.tables))
+        return unknown_column(name, chain(*self.every_table))
 
     def spelling(self, name: str) -> str:
         """The name of a column in the Unicode form that its table has."""
         if name.isascii() or name in self:
             return name
-        alike = (x for x in chain(self.records, *self.tables) if fold(str(x)) == fold(name))
+        alike = (x for x in chain(*self.every_table) if fold(str(x)) == fold(name))
         return str(next(alike, name))
 
     def keep(self, columns: Collection[str | None]) -> Self:
         """With only these of the subject tables' columns, and every record."""
+        columns = [*columns, *(each.key for each in self.grouped)]
+        grouped = tuple(
+            replace(each, table=each.table.loc[:, each.table.columns.isin(columns)])
+            for each in self.grouped
+        )
         tables, others = (
             tuple(table.loc[:, table.columns.isin(columns)] for table in group)
             for group in (self.tables, self.unobserved[1:])
         )
         unobserved, alleles = (self.unobserved[0], *others), alleles_of(self.alleles, columns)
-        return replace(self, tables=tables, unobserved=unobserved, alleles=alleles)
+        return replace(self, tables=tables, unobserved=unobserved, alleles=alleles, grouped=grouped)
+
+    def with_group_table(self, key: str, table: pd.DataFrame, strict: bool = True) -> Self:
+        """With covariates that are matched on the column `key`, and held once for each label."""
+        table = table.copy(deep=False)
+        alleles = " ".join(filter(None, [self.alleles, take_alleles([table])]))
+        matched = GroupTable.match(key, table, self.labels(key, strict), strict)
+        return replace(self, grouped=(*self.grouped, matched), alleles=alleles)
+
+    def labels(self, name: str, strict: bool = True) -> pd.Series:
+        """Each subject's label in a column of groups. Unless `strict`, any may be missing."""
+        name = self.spelling(name)
+        if not strict and name not in self:
+            return pd.Series(None, range(len(self.subjects)), dtype="str")
+        return to_labels(self.by_subject(name, strict=strict))
+
+    def by_group(self, names: pd.Index) -> tuple[Self, Partition] | None:
+        """These columns by group, and the groups; or None unless only group tables hold them."""
+        holders = [each for each in self.grouped if each.table.columns.isin(names).any()]
+        elsewhere = any(names.isin(table.columns).any() for table in (self.records, *self.tables))
+        if (
+            not holders
+            or elsewhere
+            or not np.any([names.isin(x.table.columns) for x in holders], 0).all()
+        ):
+            return None
+        groups = Partition.of(*(each.rows for each in holders))
+        labels = holders[0].table.index[holders[0].rows[groups.first]]
+        tables = tuple(replace(x, rows=x.rows[groups.first]).spread(names, labels) for x in holders)
+        return type(self)(labels, pd.DataFrame(), groups.index[:0], tables, ()), groups
+
+    def _subject_tables(self, names: Sequence[str] | pd.Index) -> list[pd.DataFrame]:
+        """Tables with a row for each subject, which hold these columns if any table does."""
+        holders = (each for each in self.grouped if each.table.columns.isin(names).any())
+        return [*self.tables, *(each.spread(names, self.subjects) for each in holders)]
 
     def cells(self, table: pd.DataFrame, name: str, levels: Collection[str] = ()) -> pd.Series:
         """A covariate, blank wherever it is missing; `levels` are known not to be."""
         column = tidy(column_of(table, name))
         return column if self.verbatim else without_marks(column, levels)
 
-    def by_subject(self, name: str, levels: Collection[str] = ()) -> pd.Series:
+    def by_subject(self, name: str, levels: Collection[str] = (), strict: bool = True) -> pd.Series:
         """The column with one value for each subject; several tables that hold it must agree."""
-        found = [self.cells(table, name, levels) for table in self.tables if name in table.columns]
+        tables = self._subject_tables([name])
+        found = [self.cells(table, name, levels) for table in tables if name in table.columns]
         if name in self.records.columns:
             found.append(self._collapse(self.cells(self.records, name, levels)))
         if not found:
@@ -76,7 +122,7 @@ class Covariates:
                 f"Column {name!r} is in more than one table, with different values. "
                 "Rename or drop one of them."
             )
-        if found[0].isna().any():
+        if strict and found[0].isna().any():
             raise self.blank(name, found[0].isna().to_numpy())
         return found[0]
 
@@ -111,10 +157,11 @@ class Covariates:
 
         Returns their positions in `names` and their values, in the tables' own compact type.
         """
-        holders = sum(names.isin(table.columns) * 1 for table in self.tables)
+        tables = self._subject_tables(names)
+        holders = sum(names.isin(table.columns) * 1 for table in tables)
         alone = (holders == 1) & ~names.isin(self.records.columns)
         positions, blocks = [], []
-        for table in self.tables:
+        for table in tables:
             kinds = table.dtypes
             plain = [k for k in kinds.unique() if isinstance(k, np.dtype) and k.kind in "biuf"]
             usable = np.flatnonzero(kinds.isin(plain) & ~table.columns.duplicated(keep=False))
@@ -131,92 +178,3 @@ class Covariates:
         if len(bad := np.flatnonzero(~np.isfinite(values.sum(axis=0)))):
             raise self.blank(names[position[bad[0]]], ~np.isfinite(values[:, bad[0]]))
         return position, values
-
-
-def text_columns(table: pd.DataFrame) -> pd.DataFrame:
-    """The table as a plain DataFrame, with its column names as text."""
-    if table.columns.nlevels > 1:
-        raise ValueError("A table has several levels of column names. Flatten them into one.")
-    plain = pd.DataFrame(table).set_axis(table.columns.astype("str"), axis=1)
-    plain.attrs = table.attrs
-    return plain
-
-
-def _check_no_other_labels(table: pd.DataFrame, subject: str, subjects: pd.Index) -> None:
-    """Refuse to match on row numbers where a column looks like the real labels."""
-    for name, column in table.iloc[:, :5].items():
-        labels = to_labels(column)
-        if (
-            len(subjects) > 3
-            and subjects.isin(labels).all()
-            and not labels.equals(to_labels(table.index))
-        ):
-            raise ValueError(
-                f"A covariate table has no column {subject!r}, but {name!r} looks like the "
-                f"subjects' labels. Rename it {subject!r}, or name the index if that holds them."
-            )
-
-
-def as_tables(tables: Tables) -> list[pd.DataFrame]:
-    """The user's covariates as a list of tables, with their column names as text."""
-    given = [] if tables is None else tables if isinstance(tables, list | tuple) else [tables]
-    found = [each.table if isinstance(each, Genotypes) else each for each in given]
-    for table in found:
-        if not isinstance(table, pd.DataFrame):
-            raise ValueError(
-                "covariates must be a pandas DataFrame, Genotypes or a list of them, with one row "
-                f"for each subject; got {type(table).__name__}."
-            )
-    return [text_columns(table) for table in found]
-
-
-def subject_columns(table: pd.DataFrame, subject: str) -> list[str]:
-    """The columns of a covariate table that may hold the subjects' labels."""
-    return list(table.columns[table.columns.str.lower() == subject.lower()])
-
-
-def match_tables(
-    tables: Sequence[pd.DataFrame],
-    subject: str,
-    subjects: pd.Index,
-    *,
-    ids: Mapping[str, str] | None = None,
-    exact: bool = False,
-) -> tuple[tuple[pd.DataFrame, ...], tuple[pd.DataFrame, ...]]:
-    """Line each table up with `subjects`, by its subject column or else its index.
-
-    Also returns each table's other rows. With `ids` the subjects are those of event records: 01 is
-    1, and a subject that the table lacks takes the row of its ID in `ids`.
-    """
-    matched, others = [], []
-    for table in tables:
-        alike = subject_columns(table, subject)
-        if subject not in table.columns and len(alike) == 1:
-            table = table.rename(columns={alike[0]: subject})
-        by_column = subject in table.columns
-        cells = column_of(table, subject) if by_column else table.index
-        labels = to_labels(cells, exact=exact)
-        if not by_column and isinstance(table.index, pd.RangeIndex) and table.index.name is None:
-            _check_no_other_labels(table, subject, subjects)
-        keys = subjects
-        if ids is not None:
-            labels = recode(labels, subjects, as_value if cells.dtype.kind == "f" else as_id)
-            keys = subjects.where(subjects.isin(labels), [ids.get(x, x) for x in subjects])
-        wanted = labels.isin(keys).to_numpy()
-        if (twice := wanted & labels.duplicated().to_numpy()).any():
-            raise ValueError(
-                f"A covariate table lists subjects {listing(labels[twice].unique())} more than "
-                "once. Keep one row for each subject."
-            )
-        at = pd.Index(labels[wanted]).get_indexer(keys)
-        if (at < 0).any():
-            source = f"column {subject!r}" if by_column else f"index (it has no {subject!r} column)"
-            raise ValueError(
-                f"A covariate table lacks subjects {listing(subjects[at < 0])}. Its {source} "
-                f"holds {listing(chain(labels[~wanted], labels[wanted]))}."
-            )
-        table = table.drop(columns=subject) if by_column else table
-        matched.append(table.iloc[np.flatnonzero(wanted)[at]].set_axis(subjects))
-        spare = ~wanted & (labels.notna() & ~labels.duplicated(keep=False)).to_numpy()
-        others.append(table.iloc[np.flatnonzero(spare)].set_axis(pd.Index(labels[spare])))
-    return tuple(matched), tuple(others)

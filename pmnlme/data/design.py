@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -10,9 +10,11 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.data.covariates import Covariates
+from pmnlme.data.limits import check_candidates
 from pmnlme.data.terms import Term
 from pmnlme.runtime.arrays import Array, ranges
 from pmnlme.runtime.messages import listing
+from pmnlme.runtime.partition import Partition
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +23,7 @@ class Design:
 
     `values` keeps the compact type of the user's table. Term ``t`` owns columns
     ``bounds[t]:bounds[t + 1]``. `formulas` holds the terms that are not plain numeric columns.
+    Its rows are units: the subjects, or their `groups` if the terms are held once for each.
     """
 
     terms: pd.Index
@@ -28,6 +31,14 @@ class Design:
     bounds: Array
     values: Array
     formulas: Mapping[str, Term]
+    groups: Partition | None = None
+
+    @classmethod
+    def compact(cls, covariates: Covariates, names: pd.Index) -> Self:
+        """As `build`, with a row for each group if only tables of groups hold the columns."""
+        units, groups = covariates.by_group(names) or (covariates, None)
+        check_candidates(len(units.subjects), len(names))
+        return replace(cls.build(units, names), groups=groups)
 
     @classmethod
     def build(
@@ -88,10 +99,17 @@ class Design:
             return at
         return ranges(self.bounds[at], self.widths[at])
 
+    def by_subject(self, columns: Array | slice) -> Array:
+        """These columns, with a row for each subject."""
+        values = self.values[:, columns]
+        return values if self.groups is None else values[self.groups.index]
+
     def take(self, terms: Sequence[int] | Array) -> Self:
         """The design of these terms alone."""
         at, columns = np.asarray(terms, dtype=int), self.columns(terms)
         names = self.terms[at]
         bounds = np.concatenate([[0], np.cumsum(self.widths[at])])
         formulas = {name: term for name, term in self.formulas.items() if name in names}
-        return type(self)(names, self.labels[columns], bounds, self.values[:, columns], formulas)
+        return type(self)(
+            names, self.labels[columns], bounds, self.values[:, columns], formulas, self.groups
+        )

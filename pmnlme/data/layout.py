@@ -8,16 +8,18 @@ import pandas as pd
 
 from pmnlme.data.alleles import take_alleles
 from pmnlme.data.columns import column_of, complete, sort_labels, to_labels, to_numbers
-from pmnlme.data.covariates import Covariates, match_tables
+from pmnlme.data.covariates import Covariates
 from pmnlme.data.doses import DoseHistory, single_doses
 from pmnlme.data.events import ROLES, Events
 from pmnlme.data.limits import check_size
+from pmnlme.data.matching import match_tables
 from pmnlme.data.missing import LeftOut
 from pmnlme.data.records import Records
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
 type Names = Mapping[str, str | None]  # the column in each role: subject, time, response, ...
+type Keyed = Sequence[tuple[str | None, pd.DataFrame]]  # by a column; None is the subject's
 
 
 @dataclass(eq=False, repr=False)
@@ -34,7 +36,7 @@ class Layout:
 
 
 def lay_out_table(
-    table: pd.DataFrame, names: Names, tables: Sequence[pd.DataFrame], verbatim: bool = False
+    table: pd.DataFrame, names: Names, tables: Keyed, verbatim: bool = False
 ) -> Layout:
     """A long table, with each subject's rows sorted by time."""
     seen = ~np.isnan(to_numbers(table[names["response"]]))
@@ -55,7 +57,7 @@ def lay_out_table(
 
 def lay_out_events(
     events: Events,
-    tables: Sequence[pd.DataFrame],
+    tables: Keyed,
     ids: Mapping[str, str] | None = None,
     verbatim: bool = False,
 ) -> Layout:
@@ -78,7 +80,7 @@ def _number_subjects(
     table: pd.DataFrame,
     names: Names,
     seen: Array,
-    tables: Sequence[pd.DataFrame],
+    keyed: Keyed,
     reasons: Mapping[str, int],
     ids: Mapping[str, str] | None,
     verbatim: bool,
@@ -97,13 +99,17 @@ def _number_subjects(
     totals = {"subjects": idle, "rows": sum(reasons.values())}
     owner = subjects.get_indexer(pd.Index(labels))
     kept = np.argsort(owner, kind="stable")[(owner < 0).sum() :]
-    table, *tables = (each.copy(deep=False) for each in (table, *tables))
+    own = (each for key, each in keyed if key in (None, subject))
+    table, *tables = (each.copy(deep=False) for each in (table, *own))
     alleles = take_alleles([table, *tables])
     matched, others = match_tables(tables, subject, subjects, ids=ids, exact=verbatim)
     unobserved = (table[(owner < 0) & named], *others)
     covariates = Covariates(
         subjects, table.iloc[kept], owner[kept], matched, unobserved, alleles, verbatim
     )
+    for key, each in keyed:
+        if key is not None and key != subject:
+            covariates = covariates.with_group_table(key, each)
     return covariates, kept, LeftOut(totals, {**reasons, "subjects with no observation": idle})
 
 

@@ -6,6 +6,9 @@ LIMITS = {
     "candidates": 5_000_000,
     "candidate values (subjects times candidates)": 4_000_000_000,
     "random effects": 20,
+    "labels in a kinship": 10_000,
+    "effects of kinships and crossed levels": 10_000,
+    "entries in the dense part of the levels": 200_000_000,
     "expanded doses": 20_000_000,
 }
 

@@ -71,6 +71,18 @@ class Records:
         """The first row of each subject."""
         return np.cumsum(self.counts) - self.counts
 
+    @cached_property
+    def series(self) -> dict[str, Array]:
+        """Each row's ``previous`` row in its subject, and the ``gap`` in time since.
+
+        A first row is its own previous one, an infinite gap away. So is one where time starts
+        again.
+        """
+        gap, rows = np.diff(self.time, prepend=np.inf), np.arange(len(self.time))
+        first = (np.diff(self.subject, prepend=-1) != 0) | (gap < 0)
+        first |= (gap == 0) & (np.diff(self.period, prepend=-1) != 0)
+        return {"previous": rows - ~first, "gap": np.where(first, np.inf, gap)}
+
     def rows_of(self, subjects: Array) -> Array:
         """The rows of these subjects, in the order given."""
         return ranges(self.starts[subjects], self.counts[subjects])

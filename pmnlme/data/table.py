@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.data.columns import column_of, to_numbers
-from pmnlme.data.covariates import Tables, as_tables, subject_columns, text_columns
 from pmnlme.data.event_files import read_events
 from pmnlme.data.event_reader import EventReader, plain_header
 from pmnlme.data.events import Events, check_flags
-from pmnlme.data.layout import Layout, Names, lay_out_events, lay_out_table
+from pmnlme.data.layout import Keyed, Layout, Names, lay_out_events, lay_out_table
 from pmnlme.data.limits import check_size
+from pmnlme.data.matching import Tables, as_tables, subject_columns, text_columns
 from pmnlme.data.missing import LeftOut, with_numbers, without_codes
 from pmnlme.runtime.messages import listing
 
@@ -37,7 +37,8 @@ class Data(Layout):
         -1 where it holds an upper limit, and 0 otherwise.
     covariates
         One table or a list of them, with one row for each subject, matched by label on the
-        subject column or else on the index. `Genotypes` stand for their table.
+        subject column or else on the index. `Genotypes` stand for their table. A mapping such as
+        ``{"accession": genotypes}`` matches tables on another column, with one row for each group.
 
     Attributes
     ----------
@@ -78,7 +79,10 @@ class Data(Layout):
                     f"Rows {listing(lost)} are censored by {censored!r}, but {response!r} is "
                     "missing. Put the limit there, or drop those rows."
                 )
-        tables = [with_numbers(x, subject_columns(x, subject)) for x in as_tables(covariates)]
+        tables = [
+            (key, with_numbers(x, subject_columns(x, key)))
+            for key, x in as_tables(covariates, subject)
+        ]
         table = with_numbers(table, [subject, time, response, censored])
         vars(self).update(vars(lay_out_table(table, names, tables)))
         self._check_some_are_measured()
@@ -132,9 +136,10 @@ class Data(Layout):
         events, self = Events(found.table), cls.__new__(cls)
         events.check_nothing_is_lost()
         tables = []
-        for each in as_tables(covariates):
-            ids = subject_columns(each, "ID")
-            tables.append(without_codes(with_numbers(each, ids), reader.missing, ids))
+        for key, each in as_tables(covariates, "ID"):
+            ids = subject_columns(each, key)
+            each = without_codes(with_numbers(each, ids), reader.missing, ids)
+            tables.append((None if key.upper() == "ID" else key, each))
         vars(self).update(vars(lay_out_events(events, tables, found.renamed)))
         self._check_some_are_measured()
         limits = self.rows.response[self.rows.censored == 1]
@@ -162,7 +167,7 @@ class Data(Layout):
         cls,
         records: pd.DataFrame,
         names: Names | None,
-        tables: Sequence[pd.DataFrame],
+        tables: Keyed,
         verbatim: bool,
     ) -> Self:
         """From records that have been read already, so that no rule of reading applies twice.

@@ -13,6 +13,7 @@ from pmnlme.model.model import Model
 from pmnlme.model.scales import measure_scales, with_ridges
 from pmnlme.population.approximation import GaussianApproximation
 from pmnlme.population.population_model import PopulationModel, canonical
+from pmnlme.population.priors import Priors
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.running import Progress
 from pmnlme.saem.exploration import Starts, explore
@@ -54,13 +55,46 @@ def approach(
     progress: Progress,
     finish: bool = True,
 ) -> tuple[Maximum, Run]:
+    """The highest maximum on coarse nodes; or without `finish`, where SAEM leads.
+
+    Levels leave each subject's own distribution as it would be with their variances added to its
+    own. So SAEM and the restarts work on that model, whose subjects are independent. The mixed
+    model that their Gaussian factors make then shares the variances out among the levels.
+    """
+    priors = model.checked_priors
+    if not population.levels:
+        return _independent(model, population, priors, density, starts, rng, progress, finish)
+    flat, own = population.flattened(), priors.flattened(population.shared_names)
+    first, run = _independent(model, flat, own, density, starts, rng, progress, finish)
+    progress.show("Sharing the variances among the levels")
+    best = replace(first, marginal=replace(first.marginal, priors=priors)).refit(
+        population, finish=finish
+    )
+    unknown = np.full(population.size - len(population.owner), np.nan)
+    rivals = first.rivals and tuple(
+        replace(x, values=np.append(x.values[: len(population.owner)], unknown))
+        for x in first.rivals
+    )
+    return replace(best, rivals=rivals), run
+
+
+def _independent(
+    model: Model,
+    population: PopulationModel,
+    priors: Priors,
+    density: Density,
+    starts: Starts,
+    rng: np.random.Generator,
+    progress: Progress,
+    finish: bool,
+) -> tuple[Maximum, Run]:
     """Run SAEM from every start and keep the best; to `finish`, also try the restarts."""
     count, typical = len(population.design), starts.points[-1]
     scales = measure_scales(model.params, density, typical)
     if any(param.transform == "identity" for param in model.template.params.values()):
         scales = with_ridges(scales, starts.pooled.curve, typical[: len(model.template.params)])
     shifts = rng.random(population.offset.shape)
-    marginal = MarginalLikelihood(population, density, scales, shifts, model.checked_priors)
+    marginal = MarginalLikelihood(population, density, scales, shifts, priors)
     saem, contest = (
         Saem(population, density, model.graphs, scales, typical),
         _Contest(marginal, starts, finish),
@@ -73,7 +107,7 @@ def approach(
     def run_from(state: State) -> Run:
         return saem.run(state, Schedule(tolerance), rng, progress, prior)
 
-    moves, width = population.effect_directions(scales)
+    moves, width = population.subject.directions(scales)
     omega, runs = np.zeros(population.pattern.shape), []
     omega[np.ix_(population.random, population.random)] = moves * (width / 2) ** 2 @ moves.T
     for mean in starts.means(count):

@@ -17,10 +17,11 @@ from pmnlme.model.estimates import PointEstimate
 from pmnlme.model.evaluator import Density
 from pmnlme.model.fingerprint import digest
 from pmnlme.model.model import Model
-from pmnlme.population.population_model import PopulationModel
+from pmnlme.runtime.arrays import ranges
 from pmnlme.runtime.checkpoint import Checkpoint
 from pmnlme.runtime.display import Display, Shown
 from pmnlme.runtime.jobs import describe
+from pmnlme.runtime.partition import Partition
 from pmnlme.runtime.running import Progress, Seed, running
 from pmnlme.saem.exploration import Starts
 
@@ -34,6 +35,8 @@ class Bootstrap(Shown):
 
     Attributes
     ----------
+    kind
+        What was resampled: "subjects" or the name of a level; or else "parametric".
     replicates
         The estimates of each replicate; a row of NaN where it failed.
     failures
@@ -99,7 +102,9 @@ def bootstrap(
     replicates
         How many refits.
     kind
-        ``"subjects"`` resamples whole subjects; ``"parametric"`` simulates from the fit.
+        ``"subjects"`` resamples whole subjects, or with nested levels the groups of the top one.
+        ``"parametric"`` simulates from the fit. So does the default under crossed levels or a
+        kinship, which leave no independent units; the result's ``kind`` says so.
     executor
         Runs the refits in parallel, with the same result.
     checkpoint
@@ -114,6 +119,8 @@ def bootstrap(
     if not isinstance(replicates, int | np.integer) or replicates < 2:
         raise ValueError(f"replicates must be a whole number, at least 2, not {replicates!r}.")
     model, labels = fit.model, fit.charges.index
+    if (nesting := model.population().nesting) is not None and nesting.top is None:
+        kind = "parametric"
     with running(progressbar) as progress:
         store = Checkpoint(
             checkpoint,
@@ -131,6 +138,7 @@ def bootstrap(
     values = [[np.nan] * len(labels) if at in failures else each for at, each in enumerate(results)]
     table = pd.DataFrame(values, pd.RangeIndex(replicates, name="replicate"), labels)
     spread = {"se": table.std(), "lower": table.quantile(0.025), "upper": table.quantile(0.975)}
+    kind = nesting.top.name if nesting and nesting.top and kind == "subjects" else kind
     return Bootstrap(kind, table, failures, fit.estimates.assign(**spread))
 
 
@@ -138,20 +146,21 @@ def _replicate(
     model: Model, point: PointEstimate, kind: str, rng: np.random.Generator
 ) -> list[float]:
     population, rows, count = model.population(), model.rows, model.data.n_subjects
-    coef, chol = population.read(point.values.to_frame().T)
-    mean, chol = population.mean(coef[0]), chol[0]
+    coef, (chol, *level_chols) = population.read(point.values.to_frame().T)
+    mean = population.mean(coef[0])
     if kind == "subjects":
-        picked = rng.integers(count, size=count)
-        offset, effects = model.effects(model.designs, count)
-        effects = [replace(each, values=each.values[picked]) for each in effects]
-        population, rows = (
-            PopulationModel(model.params, offset[picked], effects, model.blocks),
-            rows.take(picked),
-        )
+        top = population.nesting and population.nesting.top
+        units = top.groups if top else Partition(np.arange(count))
+        drawn = rng.integers(len(units), size=len(units))
+        starts, sizes = (np.cumsum(units.sizes) - units.sizes)[drawn], units.sizes[drawn]
+        picked = np.argsort(units.index, kind="stable")[ranges(starts, sizes)]
+        population = population.take(picked, np.arange(len(units)).repeat(sizes))
+        rows = rows.take(picked)
         if not population.full_rank:
             raise ValueError("A covariate is constant or collinear in this resample.")
     else:
-        phi = mean + rng.standard_normal((count, chol.shape[1])) @ chol.T
+        phi = mean + rng.standard_normal((count, chol.shape[2])) @ chol[0].T
+        phi += model.membership.draw(level_chols, 1, rng)[0]
         response, flags = rows.censor(model.draw(rows, phi[None], rng)[1][0])
         if not np.isfinite(response).all():
             raise ValueError("The curve is undefined for a simulated subject.")

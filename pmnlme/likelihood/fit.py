@@ -4,9 +4,11 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.likelihood.approach import maximize
-from pmnlme.likelihood.criteria import charges, criteria, informed_by_subjects
+from pmnlme.likelihood.criteria import charges, criteria, informants
 from pmnlme.likelihood.individuals import Individuals
+from pmnlme.likelihood.level_estimates import LevelEstimates
 from pmnlme.likelihood.maximum import Maximum, Rival
+from pmnlme.likelihood.propagation import Coupling
 from pmnlme.likelihood.result import Convergence, Fit
 from pmnlme.likelihood.uncertainty import Uncertainty, assess
 from pmnlme.model.model import Model
@@ -47,23 +49,28 @@ def fit(
 def complete(model: Model, maximum: Maximum, run: Run) -> Fit:
     """Add standard errors, criteria and the subjects' own estimates to a maximum."""
     population, sizes = maximum.population, (model.data.n_subjects, model.data.n_obs)
-    found, by_subjects = assess(model, maximum), informed_by_subjects(population)
-    charged = {"informed_by": np.where(by_subjects, "subjects", "observations")}
-    conditional = Individuals.at(maximum.integrals, maximum.point.approximation.weight)
+    found, (names, units) = assess(model, maximum), informants(population, sizes[1])
+    charged, chol = {"informed_by": np.array(names, dtype=str)}, population.unpack(maximum.theta)[1]
+    conditional = marginal = Individuals.at(maximum.integrals, maximum.point.approximation.weight)
+    levels = None
+    if population.levels:
+        mixed = Coupling.at(population, maximum.theta, maximum.point.approximation).mixed
+        conditional = conditional.given_groups(mixed, chol)
+        levels = LevelEstimates.of(population, mixed, found.omegas)
     rivals = tuple(_describe_rival(each, found.table) for each in maximum.rivals or ())
     spread = (
         (conditional.mode - conditional.expected).std(axis=0, ddof=1)
         if len(population.random)
         else np.zeros(len(model.params))
     )
-    kept = (spread / np.linalg.norm(maximum.integrals.chol, axis=1))[population.random]
+    kept = (spread / np.linalg.norm(chol, axis=1))[population.random]
     return Fit(
         origin=model,
         loglik=maximum.loglik,
         loglik_se=maximum.error,
-        criteria=criteria(maximum.loglik, by_subjects, *sizes),
+        criteria=criteria(maximum.loglik, units, *sizes),
         charges=pd.DataFrame(
-            charged | charges(by_subjects, *sizes), index=found.table.index[population.estimated]
+            charged | charges(units, *sizes), index=found.table.index[population.estimated]
         ),
         convergence=Convergence(
             maximum.converged,
@@ -77,13 +84,14 @@ def complete(model: Model, maximum: Maximum, run: Run) -> Fit:
             rivals,
         ),
         estimates=_with_held(model, found.table),
-        individuals=_individuals(model, conditional),
+        individuals=_individuals(model, marginal),
         shrinkage=pd.Series(
             1 - kept, pd.Index(model.random_effects, name="param", dtype="str"), name="shrinkage"
         ),
-        iterates=_iterates(run),
+        iterates=_iterates(run, maximum),
         point=found.point,
         conditional=conditional,
+        levels=levels,
     )
 
 
@@ -154,10 +162,21 @@ def _with_held(model: Model, table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def _iterates(run: Run) -> pd.DataFrame:
-    """The SAEM iterates on the scales of `summary`."""
-    population = run.population
-    values = population.natural_values(population.working_values(run.iterates))
+def _iterates(run: Run, maximum: Maximum) -> pd.DataFrame:
+    """The SAEM iterates on the scales of `summary`.
+
+    With levels SAEM follows each parameter's total variance, which is shown in the fitted shares.
+    """
+    population, flat = maximum.population, run.population
+    values = flat.natural_values(flat.working_values(run.iterates))
+    if population.levels:
+        table, count = np.tile(maximum.values, (len(values), 1)), len(flat.owner)
+        omega, total = population.where("omega"), np.diag(population.total_omega(maximum.theta))
+        params = [population.quantities[at].params[0] for at in omega]
+        table[:, omega] *= values[:, count + np.searchsorted(flat.random, params)] / np.sqrt(
+            total[params]
+        )
+        values = np.hstack([values[:, :count], table[:, count:]])
     return pd.DataFrame(
         values[:, population.estimated],
         pd.RangeIndex(1, len(values) + 1, name="iteration"),

@@ -8,6 +8,8 @@ from pmnlme.likelihood.marginal import MarginalLikelihood, Point
 from pmnlme.likelihood.modes import seek_modes
 from pmnlme.likelihood.newton import Climb, Step, climb
 from pmnlme.likelihood.quadrature import Integrals
+from pmnlme.likelihood.warm_start import warm_starts
+from pmnlme.population.mixed_model import MixedModel
 from pmnlme.population.population_model import PopulationModel
 from pmnlme.runtime.arrays import Array
 from pmnlme.saem.exploration import Mirror
@@ -53,7 +55,7 @@ class Maximum:
     @property
     def loglik(self) -> float:
         """The marginal log-likelihood."""
-        return float(self.integrals.loglik.sum())
+        return self.integrals.total
 
     @property
     def values(self) -> Array:
@@ -74,9 +76,20 @@ class Maximum:
 
     @property
     def between_variance(self) -> Array:
-        """Each parameter's variance between subjects, or at least one that the data just feel."""
+        """Each parameter's variance between subjects, groups included; see `felt`."""
+        return self.felt(np.diag(self.population.total_omega(self.point.theta)))
+
+    def felt(self, variance: Array) -> Array:
+        """These variances of the parameters, or at least ones that the data just feel."""
         near, width = self.point.approximation, self.marginal.scales.width
-        return np.maximum(np.diag(near.omega), np.minimum(0.05 / near.informed, width**2))
+        return np.maximum(variance, np.minimum(0.05 / near.informed, width**2))
+
+    def mixed_model(self) -> MixedModel:
+        """The Gaussian approximation with the groups' effects, which is too large to keep."""
+        population, point = self.population, self.point
+        return MixedModel(
+            point.approximation, population.nesting, population.factors(point.theta)[1:]
+        )
 
     def polish(self, tolerance: float = FINE) -> "Maximum":
         """The same maximum to a tighter tolerance, on nodes fine enough for standard errors."""
@@ -102,19 +115,23 @@ class Maximum:
         found = point.theta, rungs, integrals, error, remaining
         return Maximum(marginal, point, *found, 0, (), slack=0.5 * size * settled, finished=False)
 
-    def refit(self, population: PopulationModel, bar: float = -np.inf) -> "Maximum":
+    def refit(
+        self, population: PopulationModel, bar: float = -np.inf, finish: bool = True
+    ) -> "Maximum":
         """The maximum of another structure, warm-started from this one.
 
         A fit that falls well short of the log-likelihood `bar` is left on its coarse nodes.
+        Without `finish` it is left at the warm start.
         """
         marginal, near = replace(self.marginal, population=population), self.point.approximation
-        same = np.array_equal(population.random, self.population.random)
+        same = np.array_equal(population.varying, self.population.varying)
         rungs = self.rungs if same else np.zeros_like(self.rungs)
-        for rounds in (3, 0):
-            theta = near.warm_start(population, marginal.scales, rounds)
+        for theta in warm_starts(marginal, self.population, self.point):
             point = marginal.at(theta, near, rungs, self.point.steps)
             if np.isfinite(point.objective):
                 break
+        if not finish:
+            return Maximum(marginal, point, point.theta, rungs, point.integrals, np.nan, np.nan, 0)
         return _finish(marginal, point, rungs, ROUGH, 0, bar)
 
 
@@ -130,9 +147,8 @@ def _ascend(
     steps = 0
     for most in (4, 8, 20, 50):
         if np.isfinite(point.objective) and (other := marginal.pivoted(point)) is not marginal:
-            theta = other.population.pack(
-                marginal.population.unpack(point.theta)[0], point.approximation.omega
-            )
+            omegas = (chol @ chol.T for chol in marginal.population.factors(point.theta))
+            theta = other.population.pack(marginal.population.unpack(point.theta)[0], *omegas)
             marginal, point = other, other.at(theta, point.approximation, rungs, point.steps)
         top = climb(marginal, point, rungs, close, noise, most, length)
         point, steps = top.point, steps + top.steps
@@ -158,17 +174,19 @@ def _finish(
     tolerance *= max(1, count / 1000)
     # With many subjects the surface is so nearly quadratic that the last step can be long.
     close, noise = min(tolerance * max(0.2, count / 30), 1.0), tolerance
+    if marginal.population.levels:  # whose Hessian is only roughly right
+        close = min(close, tolerance)
     for attempt in range(4):
         marginal, top = _ascend(marginal, point, rungs, close, noise, length)
         point, theta, steps, remaining = top.point, top.theta, steps + top.steps, top.remaining
-        if not np.isfinite(point.objective) or point.integrals.loglik.sum() < bar - 5:
+        if not np.isfinite(point.objective) or point.integrals.total < bar - 5:
             return Maximum(
                 marginal, point, point.theta, rungs, point.integrals, np.nan, remaining, steps
             )
         integrals = marginal.place(theta, point.approximation)[0]
         if not rungs.all():
             integrals.evaluate(np.flatnonzero(rungs == 0), rungs)
-        achieved = integrals.loglik.sum() + marginal.log_prior(theta) - point.objective
+        achieved = integrals.total + marginal.log_prior(theta) - point.objective
         if remaining < close:
             # Gauss-Hermite nodes show whether the last step kept its promise. Lattices are too
             # noisy for that, and Newton's method is trusted to square what is left.
@@ -176,7 +194,7 @@ def _finish(
             remaining = min(remaining, left)
         error, missed = integrals.refine(rungs, tolerance)
         if (
-            not integrals.loglik.sum() + marginal.log_prior(theta) > point.objective - 3 * noise - 1
+            not integrals.total + marginal.log_prior(theta) > point.objective - 3 * noise - 1
             and theta is not point.theta
         ):
             theta, integrals, remaining = point.theta, point.integrals, top.remaining

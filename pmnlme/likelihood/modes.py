@@ -7,7 +7,7 @@ import numpy as np
 from pmnlme.likelihood.quadrature import Integrals
 from pmnlme.model.differences import differences
 from pmnlme.model.evaluator import Density
-from pmnlme.population.approximation import Nodes, square_root
+from pmnlme.population.approximation import Nodes, of, square_root
 from pmnlme.runtime.arrays import Array
 from pmnlme.saem.exploration import Mirror
 
@@ -49,7 +49,7 @@ def ascend(
 
     def log_joint(u: Array) -> Array:
         points = z[at, :, None] + root[at] @ u.swapaxes(0, 1)
-        phi = (mean[subjects[at], :, None] + chol @ points).swapaxes(0, 1)
+        phi = (mean[subjects[at], :, None] + of(chol, subjects[at]) @ points).swapaxes(0, 1)
         return own(phi) - np.einsum("njk,njk->nk", points, points) / 2
 
     height[:] = log_joint(np.zeros((size, count, 1)))[:, 0]
@@ -107,9 +107,7 @@ def seek_modes(found: Integrals, mirror: Mirror | None) -> Nodes | None:
     squares = (peak**2).sum(axis=1)
     images = np.full(peak.shape, np.nan)
     if mirror is not None:
-        images = (mirror(found.mean + peak @ found.chol.T) - found.mean) @ np.linalg.pinv(
-            found.chol
-        ).T
+        images = np.matvec(np.linalg.pinv(found.chol), mirror(found.values(peak)) - found.mean)
     near = (images**2).sum(axis=1) < squares + 2 * _KEPT
     tries = np.flatnonzero(near), images[near]
 
@@ -182,7 +180,7 @@ def _gather(found: Integrals, subjects: Array, starts: Array) -> tuple[Nodes, Ar
 
 def integrate(density: Density, mean: Array, chol: Array) -> Integrals:
     """The integrals of subjects about which nothing is known yet, over all their modes."""
-    count, size = len(mean), chol.shape[1]
+    count, size = len(mean), chol.shape[-1]
     shifts, everyone = np.random.default_rng(0).random((1, size)).repeat(count, 0), np.arange(count)
     found = Integrals(
         density,

@@ -19,10 +19,8 @@ class Step:
     """
 
     def __init__(self, marginal: MarginalLikelihood, point: Point) -> None:
-        population, self._theta = marginal.population, point.theta
-        (rows, columns), (self._moves, width) = population.entries, marginal.directions
-        pivot = (rows == population.random[columns]) & point.centred[columns]
-        self._logged = np.concatenate([np.zeros(len(population.owner), dtype=bool), pivot])
+        (self._moves, width), self._theta = marginal.directions, point.theta
+        self._logged = point.logged
         moves = self._moves * np.where(self._logged, point.theta, 1.0)
         gradient = point.gradient @ moves
         information = -moves.T @ point.hessian @ moves - np.diag(gradient * self._logged)

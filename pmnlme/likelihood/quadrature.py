@@ -10,7 +10,7 @@ from pmnlme.likelihood.louis import Louis
 from pmnlme.likelihood.rules import lattice_error, rule, top_rung
 from pmnlme.model.differences import differences
 from pmnlme.model.evaluator import Density
-from pmnlme.population.approximation import Nodes, square_root
+from pmnlme.population.approximation import Nodes, of, square_root
 from pmnlme.runtime.arrays import Array
 
 _BATCH = 25_000  # subjects times nodes held at once
@@ -37,6 +37,8 @@ class Integrals:
     ``centre + factor u`` around each of its modes. The modes share the integrand in proportion to
     their normal densities (Veach and Guibas 1995), so none of it counts twice. Every pass moves
     the nodes to the conditional moments that it finds.
+
+    With levels, `mean` and `chol` are each subject's cavity, and the log-likelihood adds `between`.
     """
 
     def __init__(
@@ -47,10 +49,11 @@ class Integrals:
         chol: Array,
         nodes: Nodes,
         params: Sequence[Param] = (),
+        between: float = 0.0,
     ) -> None:
         self.density, self.mean, self.chol = density, mean, chol
-        self.shifts, self.nodes = shifts, nodes
-        self.dimension, self.top = chol.shape[1], top_rung(chol.shape[1])
+        self.shifts, self.nodes, self.between = shifts, nodes, between
+        self.dimension, self.top = chol.shape[-1], top_rung(chol.shape[-1])
         self.params = params  # if given, lattices also find their natural moments
         self.moments = np.zeros((2, *mean.shape))  # the conditional means and standard deviations
         self.loglik, self.error = np.full((2, len(mean)), np.nan)
@@ -58,7 +61,18 @@ class Integrals:
     def copy(self) -> "Integrals":
         """The same nodes, free to move on their own."""
         nodes = Nodes(*(each.copy() for each in self.nodes))
-        return Integrals(self.density, self.shifts, self.mean, self.chol, nodes, self.params)
+        return Integrals(
+            self.density, self.shifts, self.mean, self.chol, nodes, self.params, self.between
+        )
+
+    @property
+    def total(self) -> float:
+        """The log-likelihood of all the data."""
+        return float(self.loglik.sum() + self.between)
+
+    def values(self, z: Array) -> Array:
+        """Each subject's working values at its z."""
+        return self.mean + np.matvec(self.chol, z)
 
     @property
     def conditional(self) -> tuple[Array, Array]:
@@ -123,7 +137,7 @@ class Integrals:
 
     def _note_moments(self, batch: Array, phi: Array, weight: Array) -> None:
         for j, param in enumerate(self.params):
-            if not self.chol[j].any():
+            if not self.chol[..., j, :].any():
                 self.moments[0, batch, j] = param.natural(phi[j, :, 0])
                 continue
             values = np.where(weight > 0, param.natural(phi[j]), 0)
@@ -157,8 +171,8 @@ class Integrals:
         u, log_rule = rule(size, rung).nodes(self.shifts[owner])
         centre, factor = nodes.centre[at], nodes.factor[at]
         z = centre[..., None] + factor @ u
-        phi = np.empty((len(self.chol), len(at), u.shape[-1]))
-        np.add(self.chol @ z, self.mean[owner, :, None], out=phi.swapaxes(0, 1))
+        phi = np.empty((self.mean.shape[1], len(at), u.shape[-1]))
+        np.add(of(self.chol, owner) @ z, self.mean[owner, :, None], out=phi.swapaxes(0, 1))
         value = density(phi)
 
         weight = value + log_rule - np.einsum("njk,njk->nk", z, z) / 2
@@ -180,7 +194,7 @@ class Integrals:
         nodes.log_share[components] = np.fmax(mass - loglik[:, None], _FAINTEST)
         share = np.exp(nodes.log_share[at])
         if derivatives is not None:
-            louis = derivatives.louis
+            louis = derivatives.louis.take(owner)
             gradient, hessian = differences(
                 density, phi, value, louis.directions, derivatives.steps[louis.moving]
             )

@@ -71,7 +71,7 @@ def _subjects(point: Point) -> tuple[Array, Array]:
     """Each subject's working values at its heaviest mode, and a root of their covariance."""
     found = point.integrals
     centre, factor = found.heaviest
-    return found.mean + centre @ found.chol.T, found.chol @ factor
+    return found.values(centre), found.chol @ factor
 
 
 def _from_subjects(marginal: MarginalLikelihood, phi: Array, root: Array) -> Restart:

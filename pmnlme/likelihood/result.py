@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import pandas as pd
 
 from pmnlme.likelihood.individuals import Individuals
+from pmnlme.likelihood.level_estimates import LevelEstimates
 from pmnlme.model.estimates import PointEstimate
 from pmnlme.model.model import Detached, Model, attached
 from pmnlme.runtime.display import Display, Shown
@@ -38,7 +39,7 @@ class Convergence:
         The rise in log-likelihood that may be left.
     collapsed
         The parameters whose random effect the data cannot tell from none: dropping it costs
-        nothing.
+        nothing. One at a level is named like ``size | accession``.
     unidentified
         The quantities that lie on a flat direction of the likelihood, and get no standard error.
     rivals
@@ -92,6 +93,7 @@ class Fit(Shown):
     iterates: pd.DataFrame
     point: PointEstimate
     conditional: Individuals
+    levels: LevelEstimates | None = None
 
     @property
     def model(self) -> Model:
@@ -141,6 +143,7 @@ class Fit(Shown):
                 {"subject": subjects},
             ),
         }
+        groups |= self.levels.groups() if self.levels else {}
         attrs = {
             "loglik": self.loglik,
             "loglik_se": self.loglik_se,
@@ -182,6 +185,7 @@ class Fit(Shown):
                 *(point[x].to_numpy() for x in ("entry", "value", "covariance"))
             ),
             conditional=Individuals(**{x: tree["conditional"][x].to_numpy() for x in _CONDITIONAL}),
+            levels=LevelEstimates.from_tree(tree) if "group_effects" in tree.children else None,
         )
 
     def display(self) -> Display:
@@ -192,4 +196,15 @@ class Fit(Shown):
             ", ".join(f"{name} {value:.2f}" for name, value in self.criteria.items()),
             self.convergence.reason,
         ]
-        return Display("Fit", lines, [self.estimates])
+        return Display(
+            "Fit",
+            lines,
+            [
+                self.estimates,
+                *(
+                    [self.levels.shares.rename(columns={"estimate": "share"})]
+                    if self.levels
+                    else []
+                ),
+            ],
+        )

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from scipy.linalg import null_space
+from scipy.special import chdtri, ndtr
 
 from pmnlme.likelihood.collapse import vanishing_effects
+from pmnlme.likelihood.information import observed_hessian
 from pmnlme.likelihood.maximum import Maximum
 from pmnlme.model.estimates import PointEstimate
 from pmnlme.model.model import Model
@@ -26,15 +28,16 @@ class Uncertainty:
     unidentified: tuple[str, ...]
     collapsed: tuple[str, ...]
     dependent: tuple[str, ...]
+    omegas: Array  # the standard deviations, and with levels then draws from their intervals' law
 
 
 def assess(model: Model, maximum: Maximum) -> Uncertainty:
     """Invert the information, leaving out and naming its singular directions."""
     population, theta = maximum.population, maximum.theta
     # The work is done along moves that follow any ridge, each about one standard error long.
-    moves = maximum.marginal.directions[0]
-    moves = moves / (np.sqrt(np.abs(np.diag(moves.T @ maximum.point.hessian @ moves))) + 1e-150)
-    scaled = -moves.T @ maximum.point.hessian @ moves
+    moves, hessian = maximum.marginal.directions[0], observed_hessian(maximum)
+    moves = moves / (np.sqrt(np.abs(np.diag(moves.T @ hessian @ moves))) + 1e-150)
+    scaled = -moves.T @ hessian @ moves
     flat = _curve_null_space(model, maximum) / np.diag(moves)[:, None]
     rest = null_space(flat.T) if flat.size else np.eye(len(theta))
     eigenvalues, eigenvectors = np.linalg.eigh(rest.T @ scaled @ rest)
@@ -55,22 +58,33 @@ def assess(model: Model, maximum: Maximum) -> Uncertainty:
         if unknown[at]
         for j in population.quantities[at].params
     ]
-    if len(variances := population.where("omega", on=tied)) > 1:
-        unknown[variances] = True
+    for term in population.random_terms:
+        if len(variances := population.where("omega", on=tied, level=term.name)) > 1:
+            unknown[variances] = True
     collapsed, dependent = vanishing_effects(
         maximum, np.linalg.norm(moves @ root, axis=1), unknown[omega]
     )
-    working, singular = population.working_values(theta), population.where("corr", on=dependent)
-    edge = np.zeros(len(theta), dtype=bool)
-    edge[singular] = np.abs(working[singular]) > 0.999
-    edge[population.where("corr", on=collapsed)] = True
+    working, edge = population.working_values(theta), np.zeros(len(theta), dtype=bool)
+    for each in (*dependent, *collapsed):
+        own = population.where("corr", on=each.params, level=each.level)
+        edge[own] |= each in collapsed or np.abs(working[own]) > 0.999
     table = _table(population, working, np.where(unknown | edge, np.nan, se))
+    omegas = working[None, omega]
+    if population.levels:
+        omegas = np.vstack(
+            [omegas, _omega_draws(population, working[omega], (jacobian @ root)[omega])]
+        )
     table.loc[edge, ["lower", "upper"]] = -1.0, 1.0
-    names = (tuple(population.names[j] for j in each) for each in (collapsed, dependent))
+    names = [tuple(x.label[len("omega[") : -1] for x in each) for each in (collapsed, dependent)]
     table.loc[~population.estimated, ["se", "lower", "upper"]] = np.nan
     point = PointEstimate.labelled(population.theta_labels, theta, covariance)
     return Uncertainty(
-        table, point, tuple(table.index[unknown & ~edge & population.estimated]), *names
+        table,
+        point,
+        tuple(table.index[unknown & ~edge & population.estimated]),
+        names[0],
+        names[1],
+        omegas,
     )
 
 
@@ -108,14 +122,34 @@ def _curve_null_space(model: Model, maximum: Maximum) -> Array:
     return directions
 
 
+def _omega_quantiles(population: PopulationModel, sd: Array, se: Array, z: Array) -> Array:
+    """The bounds of the standard deviations that lie `z` normal deviates out.
+
+    One that is over two errors from zero is taken to be normal on the log scale. A level's may rest
+    on few groups, so its variance is a scaled chi-square instead (Satterthwaite 1946).
+    """
+    relative = se / sd
+    freedom = 1 / (2 * relative**2)
+    of_level = np.array(
+        [bool(population.quantities[at].level) for at in population.where("omega")], bool
+    )
+    ratio = np.where(of_level, np.sqrt(freedom / chdtri(freedom, ndtr(z))), np.exp(z * relative))
+    return np.where(relative < 0.5, sd * ratio, (sd + z * se).clip(min=0))
+
+
+def _omega_draws(population: PopulationModel, sd: Array, root: Array) -> Array:
+    """Draws that have those quantiles, and the correlations of the covariance ``root root'``."""
+    se = np.linalg.norm(root, axis=1) + 1e-300
+    z = np.random.default_rng(0).standard_normal((2000, root.shape[1])) @ root.T / se
+    return np.nan_to_num(_omega_quantiles(population, sd, se, np.vstack([z, -z])) - sd) + sd
+
+
 def _table(population: PopulationModel, working: Array, se: Array) -> pd.DataFrame:
     """Wald intervals, each on a scale that keeps it within the quantity's range."""
     sides = np.array([[-_Z], [_Z]])
     omega, corr = population.where("omega"), population.where("corr")
     bounds = population.natural_values(working + sides * se)
-    relative = se[omega] / working[omega]
-    logged = working[omega] * np.exp(sides * relative)
-    bounds[:, omega] = np.where(relative < 0.5, logged, bounds[:, omega].clip(min=0))
+    bounds[:, omega] = _omega_quantiles(population, working[omega], se[omega], sides)
     bounds[:, corr] = np.tanh(
         np.arctanh(working[corr]) + sides * se[corr] / (1 - working[corr] ** 2)
     )

@@ -11,7 +11,7 @@ import pandas as pd
 
 from pmnlme.curves.params import Param
 from pmnlme.data.design import Design
-from pmnlme.data.limits import check_candidates, check_size
+from pmnlme.data.limits import check_size
 from pmnlme.data.table import Data
 from pmnlme.population.inclusion import Inclusion, check_params, for_param, variances
 from pmnlme.population.population_model import Blocks, Effects, canonical
@@ -85,11 +85,11 @@ def read_candidates(given: Mapping[str, Any], data: Data) -> dict[str, Design]:
     for name, listed in given.items():
         if isinstance(listed, Mapping):
             raise ValueError("Candidates cannot be held at a value; list their names.")
-        check_candidates(data.n_subjects, len(listed))
+        check_size("candidates", len(listed))
         terms = pd.Index(listed).astype("str")
         shared = [design for design in designs.values() if design.terms.equals(terms)]
         if len(terms):
-            designs[name] = shared[0] if shared else Design.build(data.covariates, terms)
+            designs[name] = shared[0] if shared else Design.compact(data.covariates, terms)
     return designs
 
 

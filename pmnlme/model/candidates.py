@@ -29,16 +29,15 @@ class Candidates:
     @classmethod
     def prepare(cls, model: Model, min_carriers: int | None) -> Self:
         """Set aside the constant, the rare, the duplicated and those already in the model."""
-        if min_carriers is None:
-            min_carriers = min(5, -(-model.data.n_subjects // 10))
-        if not isinstance(min_carriers, int | np.integer) or min_carriers < 0:
+        if not isinstance(min_carriers, int | np.integer | None) or (min_carriers or 0) < 0:
             raise ValueError(f"min_carriers must be a whole number, not {min_carriers!r}.")
         population, reasons = model.population(), dict[str, str]()
         screened: dict[tuple[Design, bool], CandidateMatrix] = {}
         pools = {}
         for name, design in model.candidate_designs.items():
             if (key := (design, model.params[name].estimate)) not in screened:
-                common = _common(design, min_carriers, reasons)
+                least = min(5, -(-len(design.values) // 10))
+                common = _common(design, least if min_carriers is None else min_carriers, reasons)
                 screened[key] = _distinct(
                     CandidateMatrix.standardise(common, centred=key[1]), reasons
                 )
@@ -92,7 +91,7 @@ class Candidates:
         for param, term in sorted(support):
             design = self.pools[param].design
             at = slice(design.bounds[term], design.bounds[term + 1])
-            found.append(Effects(param, list(design.labels[at]), design.values[:, at]))
+            found.append(Effects(param, list(design.labels[at]), design.by_subject(at)))
         return found
 
     @cached_property
@@ -106,7 +105,7 @@ class Candidates:
 
 
 def _common(design: Design, least: int, reasons: dict[str, str]) -> Design:
-    """The terms that differ from their commonest value in enough subjects, sorted by name."""
+    """The terms that differ from their commonest value in enough units, sorted by name."""
     values = design.values
     # A value that all but a few subjects share is the median of any dozen of them.
     head = np.sort(values[: 2 * max(least, 1) + 1], axis=0)
@@ -128,8 +127,9 @@ def _common(design: Design, least: int, reasons: dict[str, str]) -> Design:
     for term in np.flatnonzero(design.widths > 1):
         levels = np.unique(values[:, design.columns([int(term)])], axis=0, return_counts=True)[1]
         carriers[term] = len(values) - levels.max()
+    units = "subjects" if design.groups is None else "groups"
     for count in range(max(least, 1)):
-        why = f"rare: it differs from its commonest value in {count} subjects, under {least}"
+        why = f"rare: it differs from its commonest value in {count} {units}, under {least}"
         reasons |= dict.fromkeys(design.terms[carriers == count], why if count else "constant")
     order = design.terms.argsort()
     return design.take(order[carriers[order] >= max(least, 1)])

@@ -23,9 +23,15 @@ def describe(
     lines: Sequence[str], population: PopulationModel, priors: Priors, searched: Iterable[str]
 ) -> Display:
     """The `lines`, what is correlated, and the priors with the verbs that use them."""
-    blocks = [", ".join(population.names[j] for j in x) for x in population.blocks if len(x) > 1]
-    if blocks:
-        lines = [*lines, f"correlated random effects: ({'), ('.join(blocks)})"]
+    lines = list(lines)
+    for term in population.random_terms:
+        if term.name:
+            related = ", related by a kinship" * (term.grouping.kinship is not None)
+            lines.append(
+                f"{term.name}: {len(term.grouping.labels):,} groups by {term.grouping.by}{related}"
+            )
+        if blocks := [", ".join(population.names[j] for j in x) for x in term.blocks if len(x) > 1]:
+            lines.append(f"correlated random effects{term.suffix}: ({'), ('.join(blocks)})")
     table = _priors(population, priors, searched)
     return Display("Model", [*lines, *_LEGEND * ("sample" in set(table["used by"]))], [table])
 
@@ -47,6 +53,7 @@ def equation(
     always: Design | None,
     held: Mapping[str, float],
     candidates: Design | None,
+    levels: Sequence[str],
 ) -> str:
     """One parameter as the sum of its terms."""
     parts = ["mu" if param.estimate else f"{param.working(param.start):.4g}"]
@@ -54,18 +61,19 @@ def equation(
         parts.append(f"{held[term]:g} {term}" if term in held else f"beta {term}")
     if candidates is not None:
         parts.append(f"[{len(candidates.terms):,} candidates]")
+    parts += [f"u[{level}]" for level in levels]
     return f"{_scaled(name, param)} = {' + '.join(parts + ['eta'] * param.random)}"
 
 
 def _priors(population: PopulationModel, priors: Priors, searched: Iterable[str]) -> pd.DataFrame:
     rows = {}
-    for label, kind, (j, *_) in population.quantities:
+    for label, kind, (j, *_), level in population.quantities:
         param = population.params[population.names[j]]
         normal = param.transform == "identity"
         unit, wider = ("2 s", "") if normal else ("1", ", or 2 s if wider")
         if kind == "corr":
             rows[kind] = f"LKJ({priors.lkj or LKJ:g})", "every verb" if priors.lkj else "sample"
-        elif kind == "omega" and param.omega:
+        elif kind == "omega" and param.omega and not level:
             rows[label] = f"held at {param.omega:g}", "every verb"
         elif label in priors.given:
             rows[label] = str(priors.given[label]), "every verb"

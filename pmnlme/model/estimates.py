@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -31,20 +31,24 @@ class Estimates:
     effects: pd.MultiIndex
     chol: Array  # (set, param, effect)
     designs: Mapping[str, Design]  # the candidates among `effects`
+    level_chols: Sequence[Array] = ()  # like `chol`, for each level
+    group_effects: Sequence[Array] = ()  # (set, group, effect) for each level, if they are known
 
     @classmethod
-    def _of(cls, model: Model, population: PopulationModel, per_unit: Array, chol: Array) -> Self:
+    def _of(
+        cls, model: Model, population: PopulationModel, per_unit: Array, chols: Sequence[Array]
+    ) -> Self:
         typical, beta = (
             population.by_param(per_unit, "typical"),
             per_unit[:, population.where("beta")],
         )
-        return cls(model, typical, csr_array(beta), population.effects, chol, {})
+        return cls(model, typical, csr_array(beta), population.effects, chols[0], {}, chols[1:])
 
     @classmethod
     def from_table(cls, model: Model, values: pd.DataFrame) -> Self:
         """From a row for each set, labelled like a `PointEstimate`."""
-        coef, chol = (population := model.population()).read(values)
-        return cls._of(model, population, population.per_unit(coef), chol)
+        coef, chols = (population := model.population()).read(values)
+        return cls._of(model, population, population.per_unit(coef), chols)
 
     @classmethod
     def from_values(cls, model: Model, values: Mapping[str, float] | pd.Series) -> Self:
@@ -62,12 +66,10 @@ class Estimates:
         working = np.array([given[label] for label in population.labels], dtype=float)
         for at in population.where("typical"):
             working[at] = model.params[population.labels[at]].working(working[at])
-        sd, corr = (working[None, population.where(kind)] for kind in ("omega", "corr"))
-        if np.isfinite(working).all() and (sd >= 0).all():
+        if np.isfinite(working).all() and (working[population.where("omega")] >= 0).all():
             with suppress(np.linalg.LinAlgError):
-                return cls._of(
-                    model, population, working[None], population.subject.factor(sd, corr)
-                )
+                chols = [term.factor(x) for term, x in population.parts(working[None])]
+                return cls._of(model, population, working[None], chols)
         raise ValueError(
             "params holds a value outside its range, or correlations that cannot hold together."
         )
@@ -77,7 +79,15 @@ class Estimates:
 
     def take(self, sets: Array | slice) -> Self:
         """Some of the sets."""
-        return replace(self, typical=self.typical[sets], beta=self.beta[sets], chol=self.chol[sets])
+        levels = {"level_chols": self.level_chols, "group_effects": self.group_effects}
+        own: dict[str, Any] = {name: [x[sets] for x in each] for name, each in levels.items()}
+        return replace(
+            self, typical=self.typical[sets], beta=self.beta[sets], chol=self.chol[sets], **own
+        )
+
+    def given_groups(self) -> Array:
+        """`mean` of the fitted subjects, plus the effects of their groups."""
+        return self.mean() + self.model.membership.expected(self.group_effects)
 
     def mean(self, covariates: Covariates | None = None) -> Array:
         """The expected working values (set, subject, param) of these or the fitted subjects."""
@@ -97,7 +107,7 @@ class Estimates:
         terms = []
         for name, design in (*always.items(), *chosen.items()):
             at = np.where(owners == name, design.labels.get_indexer(labels), -1)
-            columns = design.values[:, at[at >= 0]].T
+            columns = design.by_subject(at[at >= 0]).T
             terms.append((list(model.params).index(name), self.beta[:, at >= 0], columns))
         population_mean(np.moveaxis(mean, -1, 0), terms)
         return mean

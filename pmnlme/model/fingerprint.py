@@ -51,5 +51,9 @@ def digest(model: Model, *settings: Any) -> str:
         ]
     )
     add([(name, design.labels, design.values) for name, design in model.candidate_designs.items()])
+    for groups in (x.groups for x in model.candidate_designs.values() if x.groups is not None):
+        add(groups.index)
+    for each in (term.grouping for term in model.level_terms):
+        add([each.groups.index, each.kinship and (each.kinship.labels, each.kinship.matrix)])
     add(settings)
     return found.hexdigest()

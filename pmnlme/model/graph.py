@@ -37,6 +37,7 @@ def arrays(rows: Records) -> dict[str, Array]:
         "response": rows.response,
         "censored": rows.censored,
         "limit": rows.limit,
+        **rows.series,
         **rows.dose_arrays(),
         **{f"column {name}": values for name, values in rows.columns.items()},
         **{f"dose_column {name}": values[dose] for name, values in rows.dose_columns.items()},
@@ -159,7 +160,7 @@ class Graphs:
             jacobian, scores = grad(curve, own), grad(self._logp, [curve, *values.values()])
         except _NO_DERIVATIVE:
             return self._freeze([self._logp * np.nan] * (2 * len(natural)))
-        expected = residual.information_root(curve, values, grad)
+        expected = residual.information_root(self._inputs, curve, values, grad)
         roots = expected or list(scores)
         if not expected or self._censored:
             with suppress(*_NO_DERIVATIVE):
@@ -173,7 +174,11 @@ class Graphs:
             for each, x in zip(self._transformed, self._working, strict=True)
         ]
         by_natural = [
-            [*(first * each for each in jacobian), *rest] for first, *rest in (scores, roots)
+            [*(scores[0] * each for each in jacobian), *scores[1:]],
+            [
+                *(residual.decorrelate(self._inputs, roots[0] * x, values) for x in jacobian),
+                *roots[1:],
+            ],
         ]
         return self._freeze(
             [x * slope for each in by_natural for x, slope in zip(each, chain, strict=True)]

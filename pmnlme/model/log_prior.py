@@ -43,12 +43,13 @@ class LogPrior:
             [at for at, label in enumerate(labels) if label in priors.given], dtype=int
         )
         self._priors = [priors.given[labels[at]] for at in self.at]
-        self.active = bool(self._priors) or (self._lkj != 1 and len(population.pairs[0]) > 0)
+        self.active = bool(self._priors) or (self._lkj != 1 and len(population.where("corr")) > 0)
         if not self.active:
             return
-        self._steps = 1e-5 * width[np.concatenate([population.owner, population.entries[0]])]
-        per_unit = width[population.owner] * np.diag(population.to_user)
-        self._width = np.concatenate([per_unit, width[population.random]])[self.at]
+        self._steps = 1e-5 * width[population.acts_on]
+        widths = width[[each.params[0] for each in population.quantities]]
+        widths[: len(population.owner)] *= np.diag(population.to_user)
+        self._width = widths[self.at]
         limits = np.array([prior.support for prior in self._priors]).reshape(-1, 2)
         for row, at in enumerate(self.at):
             if at < population.n_typical:
@@ -70,10 +71,11 @@ class LogPrior:
         """The LKJ term, ``(eta - 1) log det R``, for each row of `theta`."""
         if self._lkj == 1:
             return np.zeros(len(theta))
-        chol = self._population.unpack(theta)[1][:, self._population.random]
-        return (self._lkj - 1) * np.log(
-            np.einsum("kjj->kj", chol) ** 2 / (chol**2).sum(axis=2)
-        ).sum(axis=1)
+        total = np.zeros(len(theta))
+        for term, entries in self._population.parts(theta):
+            chol = term.unpack(entries)[:, term.random]
+            total += np.log(np.einsum("kjj->kj", chol) ** 2 / (chol**2).sum(axis=2)).sum(axis=1)
+        return (self._lkj - 1) * total
 
     def __call__(self, theta: Array) -> float:
         """The value at `theta`."""

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -19,11 +20,14 @@ from pmnlme.model import arguments
 from pmnlme.model.description import curve_lines, describe, equation
 from pmnlme.model.evaluator import Density, Evaluator
 from pmnlme.model.graph import Graphs
-from pmnlme.model.starts import Pooled, check_start, find_starts
+from pmnlme.model.levels import Level, read_levels
+from pmnlme.model.membership import Membership
+from pmnlme.model.starts import Pooled, check_start, find_starts, refuse_rows
 from pmnlme.observations.gaussian import Gaussian
 from pmnlme.observations.residual import ObservationModel
 from pmnlme.population.population_model import Blocks, Effects, PopulationModel
 from pmnlme.population.priors import Priors
+from pmnlme.population.random_term import RandomTerm
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.display import Display, Shown
 from pmnlme.runtime.messages import listing
@@ -36,7 +40,7 @@ class Model(Shown):
     """A nonlinear mixed-effects model.
 
     ``y_ij = f(t_ij, h(phi_i)) + g(f) e_ij``, with ``phi_i = mu + beta C_i + eta_i`` and
-    ``eta_i ~ N(0, Omega)``.
+    ``eta_i ~ N(0, Omega)``. Each level adds the effect of the subject's group to ``phi_i``.
 
     Parameters
     ----------
@@ -49,9 +53,12 @@ class Model(Shown):
     candidates
         For each parameter, the terms that are subject to selection.
     residual
-        ``"additive"``, ``"proportional"``, ``"combined"``, ``"lognormal"``, or an `Observation`.
+        ``"additive"``, ``"proportional"``, ``"combined"``, ``"lognormal"``, a `Gaussian` or an
+        `Observation`.
     covariance
         ``"diagonal"``, ``"full"``, or a list of blocks of correlated parameters.
+    levels
+        A `Level` for each kind of group above the subject, such as accessions or sites.
     priors
         PyMC ``.dist()`` priors keyed like the rows of `summary`, such as ``"sigma_add"``,
         ``"omega[V]"`` or ``"beta[V, Wt]"``. ``"omega"`` covers every omega, ``"corr"`` is the eta
@@ -65,11 +72,13 @@ class Model(Shown):
     candidates: Mapping[str, Iterable[str]] | None = None
     residual: str | ObservationModel = "additive"
     covariance: str | Sequence[Sequence[str]] = "diagonal"
+    levels: Sequence[Level] = ()
     priors: Mapping[str, Any] | None = None
 
     observation: ObservationModel = field(init=False)
     params: Mapping[str, Param] = field(init=False)  # the curve's, then the residual's
     blocks: Blocks = field(init=False)
+    level_terms: tuple[RandomTerm, ...] = field(init=False)
     designs: Mapping[str, Design] = field(init=False)  # the always-in terms, held ones included
     held: Mapping[str, Mapping[str, float]] = field(init=False)
     candidate_designs: Mapping[str, Design] = field(init=False)
@@ -93,6 +102,7 @@ class Model(Shown):
         self._set(observation=residual, params={**self.template.params, **residual.params})
         self._read_arguments()
         self._set(rows=self.rows_for(self.data))
+        refuse_rows(self.data, *residual.check(self.rows))
         if not self.template.needs_doses:
             _check_ode_start(self.rows)
         self._set(graphs=Graphs(self.template, residual, self.rows))
@@ -111,7 +121,12 @@ class Model(Shown):
         lines = [repr(self.data), *curve_lines(self.template), self.observation.equation]
         lines += [
             equation(
-                name, param, self.designs.get(name), self.held.get(name, {}), searched.get(name)
+                name,
+                param,
+                self.designs.get(name),
+                self.held.get(name, {}),
+                searched.get(name),
+                [x.name for x in self.level_terms if list(self.params).index(name) in x.random],
             )
             for name, param in self.template.params.items()
         ]
@@ -127,8 +142,18 @@ class Model(Shown):
         """The names of the parameters that have a random effect."""
         return tuple(name for name, param in self.params.items() if param.random)
 
+    @cached_property
+    def membership(self) -> Membership:
+        """The groups of the data's subjects."""
+        return Membership.of(self.level_terms, (self.data.n_subjects, len(self.params)))
+
     @property
     def columns_read(self) -> list[str]:
+        """`columns_of_terms`, and the columns of the levels."""
+        return [*self.columns_of_terms, *(term.grouping.by for term in self.level_terms)]
+
+    @property
+    def columns_of_terms(self) -> list[str]:
         """The data columns that the curve and the always-in terms read."""
         terms = [name for design in self.designs.values() for name in design.columns_read]
         return [name for name in [*self.template.columns, *terms] if name in self.data.covariates]
@@ -179,19 +204,20 @@ class Model(Shown):
     def draw(self, rows: Records, phi: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         """The curve and simulated responses (set, row), at `phi` (set, subject, param)."""
         curve = self.curve(rows)(phi.T).T
-        return curve, self.observation.random(curve, self.observation.values(phi[:, :1]), rng)
+        return curve, self.observation.random(curve, self.observation.values(phi[:, :1]), rng, rows)
 
     def population(
-        self,
-        added: Sequence[Effects] = (),
-        blocks: Blocks | None = None,
-        designs: Mapping[str, Design] | None = None,
+        self, added: Sequence[Effects] = (), blocks: Blocks | None = None
     ) -> PopulationModel:
         """The population model, with more effects or other random effects if given."""
-        offset, effects = self.effects(designs or self.designs, self.data.n_subjects)
+        offset, effects = self.effects(self.designs, self.data.n_subjects)
         ordered = sorted([*effects, *added], key=lambda effect: effect.param)
         return PopulationModel(
-            self.params, offset, ordered, self.blocks if blocks is None else blocks
+            self.params,
+            offset,
+            ordered,
+            self.blocks if blocks is None else blocks,
+            self.level_terms,
         )
 
     def effects(self, designs: Mapping[str, Design], count: int) -> tuple[Array, list[Effects]]:
@@ -214,6 +240,9 @@ class Model(Shown):
         blocks = arguments.read_blocks(self.covariance, self.params, data.n_subjects)
         if not isinstance(self.covariance, str):
             self._set(covariance=tuple(map(tuple, self.covariance)))
+        levels = () if self.levels is None else self.levels
+        self._set(level_terms=read_levels(levels, data, self.template.params, self.params))
+        self._set(levels=tuple(levels))
         terms = arguments.by_param("covariates", self.covariates, self.template.params)
         designs = {name: Design.build(data.covariates, list(each)) for name, each in terms.items()}
         held = {name: arguments.read_held(each, designs[name]) for name, each in terms.items()}

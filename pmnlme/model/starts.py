@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -48,7 +49,7 @@ class Pooled:
     def complete(self, guesses: Array) -> Array:
         """Add the residual's parameters to working values of shape (param, guess)."""
         with np.errstate(all="ignore"):
-            found = self.residual.guess(self.rows.response[:, None], self.curve(guesses))
+            found = self.residual.guess(self.rows, self.curve(guesses))
         added = [
             param.working(found[name] if param.start is None else param.start)
             for name, param in self.residual.params.items()
@@ -133,18 +134,20 @@ def _profiles(rows: Records) -> pd.DataFrame:
     return pd.DataFrame({**dosing, **rows.columns, **basics})
 
 
+def refuse_rows(data: Data, where: Array, problem: str) -> None:
+    """Raise an error that names the rows `where` there is a problem, if there are any."""
+    if where.any():
+        raise ValueError(
+            f"Rows {listing(data.table.index[where])} (subjects "
+            f"{listing(data.subjects[np.unique(data.rows.subject[where])])}): {problem}"
+        )
+
+
 def check_start(
     graphs: Graphs, residual: ObservationModel, data: Data, rows: Records, phi: Array
 ) -> None:
     """Refuse a model that cannot describe the data at `phi`, of shape (param, subject, 1)."""
-
-    def refuse(where: Array, problem: str) -> None:
-        if where.any():
-            raise ValueError(
-                f"Rows {listing(data.table.index[where])} (subjects "
-                f"{listing(data.subjects[np.unique(rows.subject[where])])}): {problem}"
-            )
-
+    refuse = partial(refuse_rows, data)
     curve = Evaluator(graphs.curve, rows, compiled=False)(phi)[:, 0]
     refuse(
         ~np.isfinite(curve),

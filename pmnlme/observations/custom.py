@@ -12,6 +12,7 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from pmnlme.curves.params import Param
+from pmnlme.data.records import Records
 from pmnlme.observations.distribution import Distribution
 from pmnlme.observations.residual import ObservationModel, Values, root_mean_square
 from pmnlme.runtime.arrays import Array
@@ -84,19 +85,20 @@ class Observation(ObservationModel):
                 f"PyMC has no {kind} for {self.name}, which these data need."
             ) from None
 
-    def random(self, f: Any, values: Values, rng: Any) -> Any:
+    def random(self, f: Any, values: Values, rng: Any, rows: Records | None = None) -> Any:
         """Simulated responses."""
         arguments = np.array(np.broadcast_arrays(f, *(values[name] for name in self.params)))
         usable, drawn = np.isfinite(arguments).all(axis=0), np.full(arguments.shape[1:], np.nan)
         drawn[usable] = self._distribution.draw(arguments[:, usable], int(rng.integers(2**31)))
         return drawn
 
-    def guess(self, y: Array, f: Array) -> Values:
+    def guess(self, rows: Records, f: Array) -> Values:
         """A rough maximum of the pooled likelihood, in the parameters that have no start.
 
         It sets out from the root mean square error, which suits a scale, or from values spread
         in order about the curve, which suit cutpoints.
         """
+        y = rows.response[:, None]
         error, params = root_mean_square(y - f), list(self.params.values())
         free = [at for at, param in enumerate(params) if param.start is None]
         if not free:

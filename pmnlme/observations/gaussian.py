@@ -9,6 +9,9 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from pmnlme.curves.params import Param
+from pmnlme.data.records import Records
+from pmnlme.observations import autocorrelation
+from pmnlme.observations.autocorrelation import TIME
 from pmnlme.observations.residual import ObservationModel, Values, root_mean_square
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
@@ -21,8 +24,12 @@ class Gaussian(ObservationModel):
     ----------
     name
         ``"additive"``, ``"proportional"``, ``"combined"`` (sd = a + b f) or ``"lognormal"``.
+    autocorrelated
+        Whether a subject's standardised errors e correlate as
+        ``exp(-|t - t'| / autocorrelation_time)``, at any spacing of the times.
     **params
-        A `Param` for ``sigma_add``, ``sigma_prop`` or ``sigma_log``, or a number to hold it at.
+        A `Param` for ``sigma_add``, ``sigma_prop``, ``sigma_log`` or ``autocorrelation_time``, or
+        a number to hold it at.
     """
 
     KINDS: Mapping[str, tuple[tuple[str, ...], str]] = {
@@ -32,15 +39,23 @@ class Gaussian(ObservationModel):
         "lognormal": (("sigma_log",), "log y = log f + sigma_log e"),
     }
 
-    def __init__(self, name: str, **params: Param | float) -> None:
+    def __init__(self, name: str, *, autocorrelated: bool = False, **params: Param | float) -> None:
         if not isinstance(name, str) or name not in self.KINDS:
             raise ValueError(
                 f"residual must be one of {listing(self.KINDS)} or an Observation, not {name!r}."
             )
-        self.name = name
+        if not isinstance(autocorrelated, bool | np.bool_):
+            raise ValueError(f"autocorrelated must be True or False, not {autocorrelated!r}.")
+        self.name, self.autocorrelated = name, bool(autocorrelated)
         names, self.equation = self.KINDS[name]
+        if autocorrelated:
+            names, self.reads = (*names, TIME), (*self.reads, "previous", "gap")
+            self.equation += f", cor(e, e') = exp(-|t - t'| / {TIME})"
         if extra := set(params) - set(names):
-            raise ValueError(f"{name} error has {listing(names)}, not {listing(extra)}.")
+            raise ValueError(
+                f"{name} error has {listing(names)}, not {listing(extra)}."
+                + " Give autocorrelated=True." * (TIME in extra)
+            )
         given = {key: params.get(key, Param()) for key in names}
         self.params = {
             key: replace(value, transform="log", random=False, bounds=None)
@@ -50,15 +65,48 @@ class Gaussian(ObservationModel):
         }
 
     def _sd(self, f: Any, values: Values) -> Any:
-        terms = [sigma * abs(f) if key == "sigma_prop" else sigma for key, sigma in values.items()]
+        terms = [
+            sigma * abs(f) if key == "sigma_prop" else sigma
+            for key, sigma in values.items()
+            if key != TIME
+        ]
         return sum(terms[1:], terms[0])
 
-    def information_root(self, f: Any, values: Values, grad: Any) -> list[Any]:
+    def information_root(self, inputs: Values, f: Any, values: Values, grad: Any) -> list[Any]:
         """A normal's information is ``(d mean ** 2 + 2 d sd ** 2) / sd ** 2``."""
-        sd = self._sd(f, values)
-        by_f, *by_sigma = (np.sqrt(2) * each / sd for each in grad(sd, [f, *values.values()]))
+        sd, sigmas = self._sd(f, values), [x for key, x in values.items() if key != TIME]
+        by_f, *by_sigma = (np.sqrt(2) * each / sd for each in grad(sd, [f, *sigmas]))
         location = 1 / (sd * f) if self.name == "lognormal" else 1 / sd
-        return [pt.sqrt(location**2 + by_f**2), *by_sigma]
+        by_time = [autocorrelation.information_root(inputs, values[TIME])] if TIME in values else []
+        return [pt.sqrt(location**2 + by_f**2), *by_sigma, *by_time]
+
+    def decorrelate(self, inputs: Values, errors: Any, values: Values) -> Any:
+        """Under autocorrelation, what the row before does not predict."""
+        if not self.autocorrelated:
+            return errors
+        return autocorrelation.innovations(inputs, errors, values[TIME], pt)[0]
+
+    def log_density(self, rows: Records, inputs: Values, y: Any, f: Any, values: Values) -> Any:
+        """Under autocorrelation, that of each response given the one before it."""
+        if not self.autocorrelated:
+            return super().log_density(rows, inputs, y, f, values)
+        errors = self.weighted(y, f, values, pt.log)
+        new, spread = autocorrelation.innovations(inputs, errors, values[TIME], pt)
+        return self._logp(new, y, f, values) - pt.log(spread)
+
+    def iwres(self, rows: Records, f: Array, values: Values) -> Array:
+        """Under autocorrelation, given the residual before."""
+        errors = super().iwres(rows, f, values)
+        if not self.autocorrelated:
+            return errors
+        return autocorrelation.innovations(rows.series, errors[:, None], values[TIME], np)[0][:, 0]
+
+    def held_out(self, rows: Records, logp: Array, f: Array, values: Values) -> Array:
+        """Under autocorrelation, the next response has a say too."""
+        if not self.autocorrelated:
+            return logp
+        errors = self.weighted(rows.response, f, values)
+        return logp + autocorrelation.later_evidence(rows.series, errors.T, values[TIME].T).T
 
     def weighted(self, y: Any, f: Any, values: Values, log: Any = np.log) -> Any:
         """The errors in units of their standard deviation."""
@@ -67,8 +115,10 @@ class Gaussian(ObservationModel):
 
     def logp(self, y: Any, f: Any, values: Values) -> TensorVariable:
         """The normal log-density, on the scale of the response."""
+        return self._logp(self.weighted(y, f, values, pt.log), y, f, values)
+
+    def _logp(self, z: Any, y: Any, f: Any, values: Values) -> TensorVariable:
         jacobian = pt.log(y) if self.name == "lognormal" else 0
-        z = self.weighted(y, f, values, pt.log)
         return -0.5 * z**2 - pt.log(self._sd(f, values)) - jacobian - 0.5 * np.log(2 * np.pi)
 
     def log_tail(self, y: Any, side: Any, f: Any, values: Values) -> TensorVariable:
@@ -80,13 +130,40 @@ class Gaussian(ObservationModel):
         series = pt.log((3 / far**4 - 1 / far**2 + 1) / (-far * np.sqrt(2 * np.pi))) - far**2 / 2
         return pt.where(z < -25.0, series, pt.log(0.5 * pt.erfc(-near / np.sqrt(2))))
 
-    def random(self, f: Any, values: Values, rng: Any) -> Any:
-        """Simulated responses."""
-        error = self._sd(f, values) * rng.standard_normal(np.shape(f))
+    def random(self, f: Any, values: Values, rng: Any, rows: Records | None = None) -> Any:
+        """Simulated responses, which are correlated only if they are at `rows`."""
+        noise = rng.standard_normal(np.shape(f))
+        if self.autocorrelated and rows is not None:
+            noise = autocorrelation.correlate(rows.series, noise, values[TIME])
+        error = self._sd(f, values) * noise
         return f * np.exp(error) if self.name == "lognormal" else f + error
 
-    def guess(self, y: Array, f: Array) -> Values:
-        """The root mean square error, in the units of each parameter."""
+    def guess(self, rows: Records, f: Array) -> Values:
+        """The root mean square error in the units of each parameter, and the usual gap in time."""
+        gaps = rows.series["gap"]
+        gaps = gaps[(gaps > 0) & np.isfinite(gaps)]
+        return {
+            **self._sigmas(rows.response[:, None], f),
+            TIME: np.median(gaps) if len(gaps) else 1.0,
+        }
+
+    def check(self, rows: Records) -> tuple[Array, str]:
+        """Autocorrelation needs exact responses at distinct times."""
+        if not self.autocorrelated:
+            return super().check(rows)
+        if rows.censored.any():
+            return (
+                rows.censored != 0,
+                "censored responses cannot have autocorrelated errors. Leave one of the two out.",
+            )
+        if np.isinf(gap := rows.series["gap"]).all():
+            return gap > 0, "autocorrelation needs a subject with more than one observation."
+        return gap == 0, (
+            "the subject has another observation at this time, and autocorrelated errors at one "
+            "time would be equal. Average them, or make them subjects of their own within a Level."
+        )
+
+    def _sigmas(self, y: Array, f: Array) -> Values:
         if self.name == "lognormal":
             return {"sigma_log": root_mean_square(np.log(y / f))}
         if self.name == "proportional":

@@ -23,6 +23,8 @@ class ObservationModel(ABC):
     equation: str
     params: Mapping[str, Param]
     discrete: bool = False
+    autocorrelated: bool = False
+    reads: tuple[str, ...] = ("censored", "limit")  # the inputs of `log_density`
 
     @abstractmethod
     def logp(self, y: Any, f: Any, values: Values) -> TensorVariable:
@@ -33,19 +35,33 @@ class ObservationModel(ABC):
         """The log-probability of falling below `y` where `side` is 1, and above it where -1."""
 
     @abstractmethod
-    def random(self, f: Any, values: Values, rng: Any) -> Any:
-        """Simulated responses, in NumPy."""
+    def random(self, f: Any, values: Values, rng: Any, rows: Records | None = None) -> Any:
+        """Simulated responses, in NumPy; `f` (..., row) may be the curve at `rows`."""
 
     @abstractmethod
-    def guess(self, y: Array, f: Array) -> Values:
+    def guess(self, rows: Records, f: Array) -> Values:
         """Rough parameters for each column of predictions."""
 
-    def information_root(self, f: Any, values: Values, grad: Any) -> list[Any] | None:
+    def information_root(
+        self, inputs: Values, f: Any, values: Values, grad: Any
+    ) -> list[Any] | None:
         """Roots of the expected information about `f` and each parameter, if it has a closed form.
 
         `grad(of, by)` differentiates row by row.
         """
         return None
+
+    def decorrelate(self, inputs: Values, errors: Any, values: Values) -> Any:
+        """The linear map of the rows that makes standardised errors (row, set) independent."""
+        return errors
+
+    def held_out(self, rows: Records, logp: Array, f: Array, values: Values) -> Array:
+        """Each row's log-probability (set, row) given all the others, from `log_density`."""
+        return logp
+
+    def check(self, rows: Records) -> tuple[Array, str]:
+        """The rows that this model cannot be fitted to, whatever the curve, and why."""
+        return np.zeros(len(rows.time), dtype=bool), ""
 
     def values(self, phi: Array) -> Values:
         """Its parameters by name, from working values (..., param) of which they are the last."""
@@ -56,8 +72,9 @@ class ObservationModel(ABC):
 
     def replicate(self, rows: Records, f: Array, values: Values, rng: Any) -> Array:
         """Simulated responses, censored like the data if `f` is the curve at `rows`."""
-        drawn = self.random(f, values, rng)
-        return rows.censor(drawn)[0] if drawn.shape[-1:] == rows.time.shape else drawn
+        if np.shape(f)[-1:] != rows.time.shape:
+            return self.random(f, values, rng)
+        return rows.censor(self.random(f, values, rng, rows))[0]
 
     def weighted(self, y: Array, f: Array, values: Values) -> Array:
         """The errors in units of their standard deviation, here found by simulation."""

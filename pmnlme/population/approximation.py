@@ -5,9 +5,15 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from pmnlme.population.population_model import PopulationModel, raise_variances
+from pmnlme.population.population_model import PopulationModel
+from pmnlme.population.random_term import RandomTerm
 from pmnlme.population.scales import Scales
 from pmnlme.runtime.arrays import Array
+
+
+def of(matrix: Array, subjects: Array) -> Array:
+    """These subjects' matrices, from one for each subject or one for all."""
+    return matrix if matrix.ndim == 2 else matrix[subjects]
 
 
 class Nodes(NamedTuple):
@@ -59,6 +65,9 @@ class GaussianApproximation:
     `gradient` (subject, param) and `weight` (subject, param, param) are the gradient and the
     negative Hessian at `mean`, under `omega`. Treating the subject's likelihood as Gaussian extends
     them to any other mean and covariance, which places nodes, warm-starts refits and gives `Gains`.
+
+    `omega` may differ between the subjects. In a model with levels it is the subject's own unless
+    stated otherwise, and `MixedModel` adds the groups' effects.
     """
 
     mean: Array
@@ -85,19 +94,38 @@ class GaussianApproximation:
         by ``(I + W D)^-1``, which the Woodbury identity confines to the parameters that D touches.
         """
         modes = self.modes and replace(
-            self.modes, each=self.modes.each.moved(mean[self.modes.owner], omega)
+            self.modes,
+            each=self.modes.each.moved(mean[self.modes.owner], of(omega, self.modes.owner)),
         )
         gradient = self.gradient - (self.weight @ (mean - self.mean)[..., None])[..., 0]
         change = omega - self.omega
-        at = np.flatnonzero(change.any(axis=0))
+        at = np.flatnonzero(change.reshape(-1, change.shape[-1]).any(axis=0))
         if not len(at):
             return type(self)(mean, omega, gradient, self.weight, modes)
-        change, rows = change[np.ix_(at, at)], self.weight[:, at]
+        change, rows = change[..., at[:, None], at], self.weight[:, at]
         system = np.eye(len(at)) + change @ rows[:, :, at]
         inverse = 1 / system if len(at) == 1 else np.linalg.inv(system)
         correction = rows.mT @ inverse @ change
         gradient -= (correction @ gradient[:, at, None])[..., 0]
         return type(self)(mean, omega, gradient, self.weight - correction @ rows, modes)
+
+    def rise(self, other: Self) -> float:
+        """The change in the log-likelihood from here to `other`, which was `moved` from here."""
+        move, change = other.mean - self.mean, other.omega - self.omega
+        slope = self.gradient - (self.weight @ move[..., None])[..., 0]
+        widened = np.vdot(slope, change @ other.gradient[..., None])
+        sign, volume = np.linalg.slogdet(np.eye(move.shape[1]) + self.weight @ change)
+        rise = (np.vdot(self.gradient + slope, move) + widened - volume.sum()) / 2
+        return float(rise) if (sign > 0).all() else -np.inf
+
+    def concave(self, params: Array) -> Self:
+        """With no upward curvature in these parameters."""
+        scale, weight = np.sqrt(self.informed[params] + 1e-300), np.nan_to_num(self.weight)
+        scale = np.outer(scale, scale)
+        eigenvalues, eigenvectors = np.linalg.eigh(weight[:, params[:, None], params] / scale)
+        excess = eigenvectors * eigenvalues.clip(max=0)[:, None] @ eigenvectors.mT
+        weight[:, params[:, None], params] -= excess * scale
+        return replace(self, weight=weight)
 
     @property
     def informed(self) -> Array:
@@ -113,20 +141,33 @@ class GaussianApproximation:
     def conditional(self, chol: Array) -> Nodes:
         """Where each subject's z lies."""
         if self.modes is not None:
-            nodes = self.modes.each.conditional(chol)
+            nodes = self.modes.each.conditional(of(chol, self.modes.owner))
             return nodes._replace(owner=self.modes.owner, log_share=self.modes.log_share.copy())
-        covariance = np.eye(chol.shape[1]) - chol.T @ self.weight @ chol
-        centre = np.nan_to_num(self.gradient @ chol).clip(-30, 30)
+        covariance = np.eye(chol.shape[-1]) - chol.mT @ self.weight @ chol
+        centre = np.nan_to_num(np.vecmat(self.gradient, chol)).clip(-30, 30)
         return Nodes.single(centre, square_root(np.nan_to_num(covariance)))
+
+    def within_reach(self, term: RandomTerm, omega: Array, scales: Scales) -> Array:
+        """`omega` for a term, with no variance so small that the data could not feel it grow.
+
+        Each is also raised a little, which keeps a full matrix invertible.
+        """
+        least = (
+            np.minimum(0.03 / self.informed, (0.2 * scales.width) ** 2)[term.random] / term.scale
+        )
+        omega, block = omega * term.pattern, np.ix_(term.random, term.random)
+        back = np.linalg.inv(moves := term.directions(scales)[0])
+        variance = np.einsum("jk,jk->j", back @ omega[block], back)
+        omega[block] += moves * np.maximum(least - variance, 1e-3 * variance) @ moves.T
+        return omega
 
     def warm_start(self, population: PopulationModel, scales: Scales, rounds: int = 3) -> Array:
         """Nearly the maximum of the approximation under `population`, by least squares and EM."""
         random = population.random
-        # A new or collapsed effect starts where the data can feel it, or it could never grow.
-        least = np.minimum(0.03 / self.informed, (0.2 * scales.width) ** 2)[random]
-        omega = self.omega * population.pattern
-        block, moves = np.ix_(random, random), population.effect_directions(scales)[0]
-        omega[block] = raise_variances(omega[block], least, moves, np.linalg.inv(moves), 1e-3)
+        omega, block = (
+            self.within_reach(population.subject, self.omega, scales),
+            np.ix_(random, random),
+        )
         coef = population.project(self.mean)
         linear = np.flatnonzero(np.isin(population.owner, random))
         for _ in range(rounds if len(linear) else 0):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -10,12 +10,25 @@ from pmnlme.data.design import Design
 from pmnlme.runtime.arrays import Array, chunks
 
 
+class Precision(NamedTuple):
+    """Between units, ``diag(weight)`` less ``F F'`` for each of the `factors`, dense or sparse."""
+
+    weight: Array
+    factors: tuple[Any, ...] = ()
+
+
+def _sizes(design: Design) -> Array:
+    """The number of subjects in each unit."""
+    return np.ones(len(design.values)) if design.groups is None else design.groups.sizes
+
+
 @dataclass(frozen=True, eq=False)
 class CandidateMatrix:
     """Candidate terms, sorted by name so that their order in the data cannot matter.
 
     `matrix` has one row for each column of `design`, with mean 0 and variance 1, in single
-    precision. `centre` and `spread` undo that.
+    precision. `centre` and `spread` undo that. Like the design it has a value for each unit, which
+    is a subject or a group, but its moments are those over the subjects.
     """
 
     design: Design
@@ -27,12 +40,13 @@ class CandidateMatrix:
     def standardise(cls, design: Design, centred: bool) -> Self:
         """From terms that all vary."""
         subjects, count = design.values.shape
+        share = _sizes(design) / _sizes(design).sum()
         matrix, (centre, spread) = np.empty((count, subjects), np.float32), np.empty((2, count))
         for part in chunks(count, subjects):
             values = design.values[:, part].T.astype(float, order="C")
-            centre[part] = values.mean(axis=1)
+            centre[part] = values @ share
             values -= centre[part, None]
-            spread[part] = np.sqrt(np.einsum("qn,qn->q", values, values) / subjects)
+            spread[part] = np.sqrt(values**2 @ share)
             matrix[part] = values / spread[part, None]
         pool = cls(design, matrix, centre, spread)
         return pool if centred else pool.uncentred()
@@ -42,10 +56,16 @@ class CandidateMatrix:
         matrix = self.matrix + (self.centre / self.spread)[:, None]
         return type(self)(self.design, matrix, np.zeros_like(self.centre), self.spread)
 
+    @cached_property
+    def mean(self) -> Array:
+        """The mean of each column over the subjects."""
+        sizes = _sizes(self.design)
+        return (self.matrix @ (sizes / sizes.sum()).astype(self.matrix.dtype)).astype(float)
+
     @property
     def norms(self) -> Array:
         """The sum of squares of each column."""
-        return np.einsum("qn,qn->q", self.matrix, self.matrix).astype(float)
+        return (1 + self.mean**2) * _sizes(self.design).sum()
 
     def __len__(self) -> int:
         return len(self.design.terms)
@@ -59,19 +79,38 @@ class CandidateMatrix:
             self.design.take(terms), self.matrix[at], self.centre[at], self.spread[at]
         )
 
+    @property
+    def index(self) -> Array | slice:
+        """Each subject's unit."""
+        return slice(None) if self.design.groups is None else self.design.groups.index
+
+    def by_subject(self, columns: Array | int) -> Array:
+        """Some rows of `matrix`, with a value for each subject."""
+        return self.matrix[columns][..., self.index]
+
+    def by_unit(self, values: Array) -> Array:
+        """Values (subject, ...) added up within each unit."""
+        return values if self.design.groups is None else self.design.groups.sum(values)
+
     def times(self, vectors: Array) -> Array:
-        """Every column's product with `vectors` (subject, k), whatever their units."""
+        """Every column's product with `vectors` (subject, k), of whatever size."""
+        vectors = self.by_unit(vectors)
         size = np.abs(vectors).max(axis=0) + 1e-300
         return self.matrix @ (vectors / size).astype(self.matrix.dtype) * size
 
-    def gram(self, at: Array, weight: Array) -> Array:
-        """The weighted Gram matrix of each row of column numbers."""
+    def gram(self, at: Array, precision: Precision) -> Array:
+        """``X' P X`` for each row of column numbers."""
+        (weight, factors), blocks = precision, []
         size = np.abs(weight).max() + 1e-300
-        scaled, blocks = (weight / size).astype(self.matrix.dtype), []
+        # A difference of two terms needs double precision.
+        scaled = (weight / size).astype(float if factors else self.matrix.dtype)
         for part in chunks(len(at), at.shape[1] * len(weight)):
-            columns = self.matrix[at[part]]
-            blocks.append(np.einsum("twn,tvn->twv", columns * scaled, columns))
-        return np.concatenate(blocks).astype(float) * size
+            columns = self.matrix[at[part]].astype(scaled.dtype, copy=False)
+            blocks.append(np.einsum("twn,tvn->twv", columns * scaled, columns).astype(float) * size)
+            for factor in factors:
+                shared = (columns.reshape(-1, len(weight)) @ factor).reshape(*columns.shape[:2], -1)
+                blocks[-1] -= np.einsum("twk,tvk->twv", shared, shared)
+        return np.concatenate(blocks)
 
     @cached_property
     def by_width(self) -> list[tuple[Array, Array]]:

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from pmnlme.population.candidate_matrix import CandidateMatrix
+from pmnlme.population.candidate_matrix import CandidateMatrix, Precision
 from pmnlme.runtime.arrays import Array
 
 
@@ -14,7 +14,7 @@ from pmnlme.runtime.arrays import Array
 class Gains:
     """The score and information of every term, when its columns X join one parameter's mean.
 
-    With the subjects' gradients g and weights W in that mean, these are ``X'g`` and ``X'WX``.
+    With the gradient g and precision P of the subjects' means, these are ``X'g`` and ``X'PX``.
     Screening, forward selection and the collapsed sampler differ only in what they `adjust` for.
     """
 
@@ -24,14 +24,16 @@ class Gains:
 
     @classmethod
     def alone(
-        cls, pool: CandidateMatrix, score: Array, weight: Array, squares: Array | None = None
+        cls, pool: CandidateMatrix, score: Array, precision: Precision, squares: Array | None = None
     ) -> Self:
         """With all else held. The `squares` of the pool's matrix trade memory for speed."""
-        if squares is None:
-            return cls(pool, score, [pool.gram(at, weight) for _, at in pool.by_width])
+        if squares is None or precision.factors:
+            return cls(pool, score, [pool.gram(at, precision) for _, at in pool.by_width])
+        weight = precision.weight
         own = squares @ (weight / weight.max()).astype(squares.dtype) * weight.max()
         grams = [
-            own[at, None] if at.shape[1] == 1 else pool.gram(at, weight) for _, at in pool.by_width
+            own[at, None] if at.shape[1] == 1 else pool.gram(at, precision)
+            for _, at in pool.by_width
         ]
         return cls(pool, score, grams)
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
 from typing import Any, Self
@@ -13,29 +13,12 @@ import pytensor.tensor as pt
 from scipy.linalg import block_diag
 
 from pmnlme.curves.params import Param
+from pmnlme.population.grouping import Nesting
 from pmnlme.population.random_term import Blocks as Blocks
 from pmnlme.population.random_term import Quantity, RandomTerm
+from pmnlme.population.random_term import canonical as canonical
 from pmnlme.population.scales import Scales
 from pmnlme.runtime.arrays import Array
-
-
-def canonical(blocks: Iterable[Sequence[int]]) -> Blocks:
-    """Blocks in the one order by which they are compared."""
-    return tuple(sorted(tuple(sorted(block)) for block in blocks if block))
-
-
-def raise_variances(
-    omega: Array, least: Array, moves: Array, back: Array, inflation: float
-) -> Array:
-    """Omega with its variance along each of the `moves` (columns) at least `least`.
-
-    `back` is the inverse of `moves`. The small `inflation` keeps a full matrix invertible when
-    effects become collinear.
-    """
-    variance = np.einsum("...jk,jk->...j", back @ omega, back)
-    return (
-        omega + moves * np.maximum(least - variance, inflation * variance)[..., None, :] @ moves.T
-    )
 
 
 @dataclass(frozen=True)
@@ -64,16 +47,21 @@ class PopulationModel:
     Parameters are those of the curve and then those of the observation model. Coefficient ``p``
     acts on parameter ``owner[p]``, the typical values first. Columns are standardised, and
     `to_user` maps coefficients back to the covariates as given. ``u_i`` is the sum of the
-    `random_terms`, the first of which is the `subject`'s own.
+    `random_terms`, which are the `subject`'s own and those of the `levels` above it.
 
     Theta holds the coefficients and then the entries of each random term. Only the maximisers read
     that layout. Other code goes by `quantities`, `where` and `theta_labels`.
     """
 
     def __init__(
-        self, params: Mapping[str, Param], offset: Array, effects: Sequence[Effects], blocks: Blocks
+        self,
+        params: Mapping[str, Param],
+        offset: Array,
+        effects: Sequence[Effects],
+        blocks: Blocks,
+        levels: Sequence[RandomTerm] = (),
     ) -> None:
-        self.params, self.offset, self.blocks = params, offset, blocks
+        self.params, self.offset, self.blocks, self.levels = params, offset, blocks, tuple(levels)
         self.names = names = list(params)
         typical = [j for j, param in enumerate(params.values()) if param.estimate]
         self.n_typical = len(typical)
@@ -95,18 +83,35 @@ class PopulationModel:
         self.subject = term = RandomTerm(names, blocks, held)
         self.random, self.pattern, self.pairs = term.random, term.pattern, term.pairs
         self.held_omega = term.held
+        # The parameters with a random effect at any level.
+        self.varying = np.unique(np.concatenate([each.random for each in self.random_terms]))
 
     @property
     def random_terms(self) -> tuple[RandomTerm, ...]:
-        """One for each level."""
-        return (self.subject,)
+        """The subject's, and one for each level."""
+        return (self.subject, *self.levels)
+
+    @cached_property
+    def nesting(self) -> Nesting | None:
+        """How the levels lie within one another, if there are any."""
+        return Nesting.of([each.grouping for each in self.levels]) if self.levels else None
+
+    @property
+    def shared_names(self) -> list[str]:
+        """The parameters that have an effect at some level above the subject."""
+        return [self.names[j] for j in self.varying if any(j in x.random for x in self.levels)]
+
+    @property
+    def acts_on(self) -> Array:
+        """The parameter that each entry of theta moves."""
+        return np.concatenate([self.owner, *(term.entries[0] for term in self.random_terms)])
 
     @property
     def entries(self) -> tuple[Array, ...]:
         """The rows and columns of the free entries in the subject's factor."""
         return self.subject.entries
 
-    def _parts(self, theta: Array) -> list[tuple[RandomTerm, Array]]:
+    def parts(self, theta: Array) -> list[tuple[RandomTerm, Array]]:
         """Each random term with its entries."""
         parts, end = [], len(self.owner)
         for term in self.random_terms:
@@ -122,10 +127,19 @@ class PopulationModel:
             for at, label in enumerate(self.coef_labels)
         ] + [each for term in self.random_terms for each in term.quantities]
 
-    def where(self, *kinds: str, on: Iterable[int] | None = None) -> Array:
-        """The places of the quantities of these kinds, or of those `on` any of some parameters."""
+    def where(
+        self, *kinds: str, on: Iterable[int] | None = None, level: str | None = None
+    ) -> Array:
+        """The places of the quantities of these kinds.
+
+        They may be narrowed to those `on` any of some parameters, or to one `level`: "" is the
+        subject's.
+        """
         params = set(range(len(self.names)) if on is None else on)
-        found = [x.kind in kinds and not params.isdisjoint(x.params) for x in self.quantities]
+        found = [
+            x.kind in kinds and not params.isdisjoint(x.params) and level in (None, x.level)
+            for x in self.quantities
+        ]
         return np.flatnonzero(found)
 
     def by_coefficient(self, values: Array) -> Array:
@@ -137,11 +151,11 @@ class PopulationModel:
         at = self.where(kind)
         return values[..., at] @ self.loading[at]
 
-    @property
+    @cached_property
     def pivots(self) -> Array:
-        """The places in theta of the diagonal of the subject's factor."""
-        rows, columns = self.entries
-        return len(self.owner) + np.flatnonzero(rows == self.random[columns])
+        """The places in theta of the diagonals of the factors, in the order of the omegas."""
+        parts = self.parts(np.arange(self.size))
+        return np.concatenate([at[x.entries[0] == x.random[x.entries[1]]] for x, at in parts])
 
     @property
     def theta_labels(self) -> list[str]:
@@ -150,34 +164,66 @@ class PopulationModel:
             x for term in self.random_terms for x in term.labels(term.entries)
         ]
 
-    def read(self, values: pd.DataFrame) -> tuple[Array, Array]:
-        """`unpack` for rows of values under their `theta_labels`."""
-        return values[self.coef_labels].to_numpy(), self.subject.read(values)
-
-    def effect_directions(self, scales: Scales) -> tuple[Array, Array]:
-        """`Scales.directions` for the random effects, which move together only within a block."""
-        groups = [np.searchsorted(self.random, block) for block in self.blocks]
-        return scales.within(groups, self.random)
+    def read(self, values: pd.DataFrame) -> tuple[Array, list[Array]]:
+        """The coefficients and `factors`, for rows of values under their `theta_labels`."""
+        return values[self.coef_labels].to_numpy(), [x.read(values) for x in self.random_terms]
 
     def theta_directions(self, scales: Scales) -> tuple[Array, Array]:
         """`Scales.directions` for theta. No other entry's move changes a pivot of the factor."""
-        (rows, columns), count, groups = self.entries, len(self.owner), []
+        groups = []
         if scales.has_ridge:
             alike = self.design.T @ self.design > (1 - 1e-9) * len(self.design)
             groups = [np.flatnonzero(each) for each in np.unique(alike, axis=0)]
-            for column, param in enumerate(self.random):
-                own = np.flatnonzero(columns == column)
-                groups.append(count + own[np.argsort(rows[own] == param, kind="stable")])
-        return scales.within(groups, np.concatenate([self.owner, rows]))
+            for term, places in self.parts(np.arange(self.size)):
+                for column, param in enumerate(term.random):
+                    own = np.flatnonzero(term.entries[1] == column)
+                    last = np.argsort(term.entries[0][own] == param, kind="stable")
+                    groups.append(places[own[last]])
+        return scales.within(groups, self.acts_on)
 
     def with_blocks(self, blocks: Blocks) -> Self:
-        """The same coefficients, with other random effects."""
-        return type(self)(self.params, self.offset, self._effects, blocks)
+        """The same coefficients and levels, with other random effects of the subject's own."""
+        return type(self)(self.params, self.offset, self._effects, blocks, self.levels)
 
-    def reordered(self, order: Array) -> Self:
-        """The same model, with Omega factorised in another order of the effects."""
+    def without(self, level: str, param: int) -> Self:
+        """The same, less one random effect at one level."""
+        blocks, *others = (
+            canonical(
+                [j for j in block if (term.name, j) != (level, param)] for block in term.blocks
+            )
+            for term in self.random_terms
+        )
+        levels = [x.with_blocks(own) for x, own in zip(self.levels, others, strict=True) if own]
+        return type(self)(self.params, self.offset, self._effects, blocks, levels)
+
+    def flattened(self) -> Self:
+        """As if each subject drew its groups' effects anew, which leaves its own distribution."""
+        blocks: list[set[int]] = []
+        for block in (set(block) for term in self.random_terms for block in term.blocks):
+            joined = block.union(*(each for each in blocks if each & block))
+            blocks = [*(each for each in blocks if not each & block), joined]
+        params = dict(self.params)
+        for name in self.shared_names:
+            params[name] = replace(params[name], omega=None)
+        return type(self)(params, self.offset, self._effects, canonical(map(list, blocks)))
+
+    def take(self, subjects: Array, copies: Array) -> Self:
+        """For a resample of the subjects; see `Grouping.take`."""
+        effects = [replace(each, values=each.values[subjects]) for each in self._effects]
+        levels = [
+            RandomTerm.level(self.names, x.blocks, x.grouping.take(subjects, copies))
+            for x in self.levels
+        ]
+        return type(self)(self.params, self.offset[subjects], effects, self.blocks, levels)
+
+    def reordered(self, orders: Sequence[Array]) -> Self:
+        """The same model, with each term factorised in another order of its effects."""
         other = copy.copy(self)
-        other.subject = RandomTerm(self.names, self.blocks, self.held_omega, order)
+        terms = [
+            x.with_blocks(x.blocks, at) for x, at in zip(self.random_terms, orders, strict=True)
+        ]
+        other.subject, other.levels = terms[0], tuple(terms[1:])
+        vars(other).pop("pivots", None)
         return other
 
     def unstandardised(self, raw: Array) -> Self:
@@ -281,13 +327,28 @@ class PopulationModel:
                 terms.append((j, beta, covariates[:, own - self.n_typical].T))
         return population_mean(known, terms)
 
-    def pack(self, coef: Array, omega: Array) -> Array:
-        """Theta, from the coefficients and the subjects' covariance."""
-        return np.concatenate([coef, self.subject.pack(omega)], axis=-1)
+    def pack(self, coef: Array, *omegas: Array) -> Array:
+        """Theta, from the coefficients and each random term's covariance."""
+        entries = [term.pack(x) for term, x in zip(self.random_terms, omegas, strict=True)]
+        return np.concatenate([coef, *entries], axis=-1)
+
+    def normalised(self, theta: Array) -> Array:
+        """The same theta, with the rows of held standard deviations at their lengths."""
+        entries = [term.unpack(values)[term.entries] for term, values in self.parts(theta)]
+        return np.concatenate([theta[: len(self.owner)], *entries])
+
+    def factors(self, theta: Array) -> list[Array]:
+        """Each random term's factor, with a row for every parameter."""
+        return [term.unpack(entries) for term, entries in self.parts(theta)]
+
+    def total_omega(self, theta: Array) -> Array:
+        """The covariance between the average subject's values that all the terms add up to."""
+        pairs = zip(self.random_terms, self.factors(theta), strict=True)
+        return np.sum([term.scale * chol @ chol.T for term, chol in pairs], axis=0)
 
     def unpack(self, theta: Array) -> tuple[Array, Array]:
-        """The coefficients, and the factor of Omega with a row for every parameter."""
-        return theta[..., : len(self.owner)], self.subject.unpack(self._parts(theta)[0][1])
+        """The coefficients, and the subject's factor with a row for every parameter."""
+        return theta[..., : len(self.owner)], self.subject.unpack(self.parts(theta)[0][1])
 
     def restrain(self, theta: Array, gradient: Array, hessian: Array) -> tuple[Array, Array]:
         """Derivatives on the spheres where the held rows of the factor lie.
@@ -296,7 +357,8 @@ class PopulationModel:
         r changes nothing, so it is given a curvature that keeps Newton's method from taking it.
         """
         for j in np.flatnonzero(self.held_omega):
-            own, sd = np.append(np.zeros(len(self.owner)), self.entries[0] == j), self.held_omega[j]
+            own, sd = np.zeros(len(theta)), self.held_omega[j]
+            self.parts(own)[0][1][:] = self.entries[0] == j
             radial = theta * own / np.linalg.norm(theta * own)
             along = np.outer(radial, radial)
             across = np.eye(len(theta)) - along
@@ -308,6 +370,11 @@ class PopulationModel:
         """The coefficients that come closest to these expected values."""
         moment = (self.design * (mean - self.offset)[:, self.owner]).sum(axis=0)
         return np.linalg.solve(self._gram, moment)
+
+    @property
+    def mean_jacobian(self) -> Array:
+        """The derivatives (subject, param, coefficient) of `mean`."""
+        return self.loading.T * self.design[:, None]
 
     def contract(self, gradient: Array, weight: Array) -> tuple[Array, Array]:
         """Sum each subject's first and second derivatives in its mean into the coefficients'."""
@@ -321,12 +388,12 @@ class PopulationModel:
 
     def working_values(self, theta: Array) -> Array:
         """Typical working values, effects per unit, standard deviations and correlations."""
-        parts = [term.values(entries) for term, entries in self._parts(theta)]
+        parts = [term.values(entries) for term, entries in self.parts(theta)]
         return np.concatenate([self.per_unit(theta[..., : len(self.owner)]), *parts], axis=-1)
 
     def jacobian(self, theta: Array) -> Array:
         """The derivatives of `working_values` (rows) in theta."""
-        return block_diag(self.to_user, *(term.jacobian(x) for term, x in self._parts(theta)))
+        return block_diag(self.to_user, *(term.jacobian(x) for term, x in self.parts(theta)))
 
     def natural_values(self, working: Array) -> Array:
         """The same with the typical values on their natural scales."""

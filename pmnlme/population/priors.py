@@ -1,7 +1,7 @@
 """The priors that a user gives, keyed like the rows of `summary`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Real
 from typing import Any, Self
@@ -87,6 +87,11 @@ class Priors:
     inclusion: Any = None
     slab: Any = None
 
+    def flattened(self, shared: Sequence[str]) -> Self:
+        """Without those on the omegas of these parameters, for when their levels are added in."""
+        totals = {f"omega[{name}]" for name in shared}
+        return replace(self, given={k: x for k, x in self.given.items() if k not in totals})
+
     @classmethod
     def read(
         cls, priors: Mapping[str, Any], params: Mapping[str, Param], labels: Sequence[str]
@@ -107,9 +112,9 @@ class Priors:
         }
         if "omega" in priors and "omega" not in params:
             every = ScalarPrior("omega", priors["omega"])
-            given = {
-                f"omega[{name}]": every for name in params if params[name].omega is None
-            } | given
+            omegas = [f"omega[{name}]" for name in params if params[name].omega is None]
+            omegas += [label for label in labels if label.startswith("omega[")]
+            given = dict.fromkeys(omegas, every) | given
         for label, prior in given.items():
             if label.startswith("omega[") and prior.support[0] < -1e-9 * abs(prior.inside):
                 raise ValueError(

@@ -1,22 +1,33 @@
 """One level of random effects, and the entries of theta that describe its covariance."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
+from pmnlme.population.grouping import Grouping
+from pmnlme.population.scales import Scales
 from pmnlme.runtime.arrays import Array
 
 type Blocks = tuple[tuple[int, ...], ...]
 
 
+def canonical(blocks: Iterable[Sequence[int]]) -> Blocks:
+    """Blocks in the one order by which they are compared."""
+    return tuple(sorted(tuple(sorted(block)) for block in blocks if block))
+
+
 class Quantity(NamedTuple):
-    """A row of `summary`. Its kind is typical, beta, omega or corr; a corr has two `params`."""
+    """A row of `summary`. Its kind is typical, beta, omega or corr; a corr has two `params`.
+
+    An omega or a corr is the subject's, unless it has the name of a `level`.
+    """
 
     label: str
     kind: str
     params: tuple[int, ...]
+    level: str = ""
 
 
 class RandomTerm:
@@ -25,12 +36,17 @@ class RandomTerm:
     `chol` has a row for every parameter and a column for each effect, and is triangular when the
     effects are taken in `order`. Its free `entries` are the term's part of theta (Bates et al.
     2015). Where a standard deviation is `held`, they give only the direction of that row.
+
+    The term is the subject's own, unless it is that of a `level`, with a `name` and a `grouping`.
     """
+
+    name, suffix = "", ""
+    grouping: Grouping
 
     def __init__(
         self, names: Sequence[str], blocks: Blocks, held: Array, order: Array | None = None
     ) -> None:
-        self.names = names
+        self.names, self.blocks = names, blocks
         self.random = random = np.array(sorted(j for block in blocks for j in block), dtype=int)
         self.pattern = np.zeros((len(names), len(names)), dtype=bool)
         for block in blocks:
@@ -42,19 +58,47 @@ class RandomTerm:
         rank[random[self.order]] = np.arange(len(random))
         self.entries = np.nonzero((self.pattern & (rank[:, None] >= rank))[:, random])
 
+    @classmethod
+    def level(cls, names: Sequence[str], blocks: Blocks, grouping: Grouping) -> Self:
+        """The term of a level above the subject."""
+        term = cls(names, blocks, np.zeros(len(names)))
+        term.grouping, term.name, term.suffix = grouping, grouping.name, f" | {grouping.name}"
+        return term
+
+    def with_blocks(self, blocks: Blocks, order: Array | None = None) -> Self:
+        """The term of the same level, with other effects or another order of them."""
+        other = type(self)(self.names, blocks, self.held, order)
+        if self.name:
+            other.grouping, other.name, other.suffix = self.grouping, self.name, self.suffix
+        return other
+
+    @property
+    def scale(self) -> float:
+        """What its covariance is multiplied by, in the average subject."""
+        return self.grouping.scale if self.name else 1.0
+
     @property
     def quantities(self) -> list[Quantity]:
         """The standard deviations and then the correlations, as many as there are `entries`."""
-        names = self.names
-        return [Quantity(f"omega[{names[j]}]", "omega", (j,)) for j in self.random] + [
-            Quantity(f"corr[{names[j]}, {names[k]}]", "corr", (j, k))
+        names, end = self.names, f"{self.suffix}]"
+        return [
+            Quantity(f"omega[{names[j]}{end}", "omega", (j,), self.name) for j in self.random
+        ] + [
+            Quantity(f"corr[{names[j]}, {names[k]}{end}", "corr", (j, k), self.name)
             for j, k in zip(*self.pairs, strict=True)
         ]
+
+    def directions(self, scales: Scales) -> tuple[Array, Array]:
+        """`Scales.directions` for the effects, which move together only within a block."""
+        return scales.within([np.searchsorted(self.random, x) for x in self.blocks], self.random)
 
     def labels(self, entries: Sequence[Array]) -> list[str]:
         """Names for entries (rows and columns) of `chol`."""
         names = self.names
-        return [f"chol[{names[j]}, {names[self.random[k]]}]" for j, k in zip(*entries, strict=True)]
+        return [
+            f"chol[{names[j]}, {names[self.random[k]]}{self.suffix}]"
+            for j, k in zip(*entries, strict=True)
+        ]
 
     def read(self, table: pd.DataFrame) -> Array:
         """`chol` for each row of entries under their `labels`, in whatever order it was made."""
@@ -83,8 +127,9 @@ class RandomTerm:
             chol[..., j, :] *= self.held[j] / np.linalg.norm(chol[..., j, :], axis=-1)[..., None]
         return chol
 
-    def factor(self, sd: Array, corr: Array) -> Array:
+    def factor(self, values: Array) -> Array:
         """`chol` from the values of the `quantities`."""
+        sd, corr = np.split(values, [len(self.random)], axis=-1)
         matrix = np.tile(np.eye(len(self.random)), (*sd.shape[:-1], 1, 1))
         matrix[..., *np.searchsorted(self.random, self.pairs)] = corr
         chol = np.zeros((*sd.shape[:-1], len(self.names), len(self.random)))

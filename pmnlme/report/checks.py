@@ -12,7 +12,7 @@ from pmnlme.data.doses import TIME
 from pmnlme.data.records import Records
 from pmnlme.likelihood.labelled import observations, plain
 from pmnlme.model.estimates import Estimates
-from pmnlme.model.model import Detached, Model
+from pmnlme.model.model import Detached
 from pmnlme.report.results import Inference, estimate, is_posterior, new_effects, origin
 from pmnlme.runtime.arrays import Array, ranges
 from pmnlme.runtime.running import running
@@ -46,17 +46,26 @@ def checks(result: Any) -> xr.Dataset:
     def compute(found: Inference) -> xr.Dataset:
         model, rows, rng = found.model, found.model.rows, np.random.default_rng(0)
         mean, count = found.point.mean(), int(np.clip(3_000_000 // model.data.n_obs, 200, 1000))
-        typical, own = model.curve(rows)(np.vstack([mean, mean + found.eta]).T).T
+        typical, own = model.curve(rows)(found.both.T).T
         observation, values = model.observation, model.observation.values(mean[0, 0])
         estimates = found.draws(count, rng)[0] if is_posterior(result) else found.point
         size = len(rows.time)
         kept = np.empty((np.clip(_KEPT // size, _FEWEST, count), size), np.float32)
-        iwres, errors = np.empty((2, size))
+        iwres, errors = observation.iwres(rows, own, values), np.empty(size)
         limits = rows.censor(np.full((2, size), [[-np.inf], [np.inf]]))[0]
-        for at, part, simulated in _simulations(model, estimates, count, rng):
-            kept[:, at] = simulated[: len(kept)]
+        if model.levels:
+            # The predictive checks draw new groups. The npde would then be correlated within a
+            # group, so they take one draw of the fitted effects as given, which leaves them
+            # independent and standard normal under the model.
+            sets = estimates.take(slice(len(kept)))
+            means = sets.mean() + model.membership.draw(sets.level_chols, len(kept), rng)
+            for at, _, simulated in _simulations(sets, means, len(kept), rng):
+                kept[:, at] = simulated
+            estimates = found.given(1, rng)
+        for at, part, simulated in _simulations(estimates, estimates.given_groups(), count, rng):
+            if not model.levels:
+                kept[:, at] = simulated[: len(kept)]
             errors[at] = observation.npde(part, simulated, limits[:, at], rng)
-            iwres[at] = observation.iwres(part, own[at], values)
         by_obs = {
             "since_dose": rows.time - rows.latest_dose[:, TIME],
             "population": typical,
@@ -84,10 +93,10 @@ def checks(result: Any) -> xr.Dataset:
 
 
 def _simulations(
-    model: Model, estimates: Estimates, count: int, rng: np.random.Generator
+    estimates: Estimates, mean: Array, count: int, rng: np.random.Generator
 ) -> Iterator[tuple[Array, Records, Array]]:
     """`count` data sets of new subjects, a block at a time: its row numbers, rows and responses."""
-    rows, mean, step = model.rows, estimates.mean(), _BLOCK // count
+    model, rows, step = estimates.model, estimates.model.rows, _BLOCK // count
     ends = np.flatnonzero(np.diff(rows.starts // step)) + 1
     for subjects in np.split(np.arange(len(rows.starts)), ends):
         phi = mean[:, subjects] + new_effects(estimates, len(subjects), count, rng)
@@ -139,8 +148,7 @@ def curves(result: Any, subjects: Array | None = None) -> xr.Dataset:
         # Each point takes its data columns from the row before it in its period, or the first.
         source = np.concatenate([np.arange(len(rows.time)), first[of]])[order]
         points = rows.pick(np.maximum.accumulate(source), time=time[order]).after_doses()
-        mean = found.point.mean()
-        typical, own = found.model.curve(points)(np.vstack([mean, mean + found.eta]).T).T
+        typical, own = found.model.curve(points)(found.both.T).T
         columns = {
             "subject": points.subject,
             "period": points.period,
@@ -173,7 +181,8 @@ def residuals(result: Any) -> pd.DataFrame:
     """Each observation with its population and individual prediction, iwres and npde.
 
     iwres is the error from the individual prediction in standard deviations, and is missing for
-    a censored value. npde are standard normal under the right model. The index is the table's.
+    a censored value; under autocorrelation it is given the error before it. npde are standard
+    normal under the right model. The index is the table's.
     """
     found = checks(result).rename(subject="subjects").rename(label="subject", y="response")
     names = ["subject", "time", "response", "censored", "population", "individual", "iwres", "npde"]

@@ -8,23 +8,27 @@ import pandas as pd
 from pmnlme.data.records import Records
 from pmnlme.likelihood.individuals import Individuals
 from pmnlme.likelihood.modes import integrate
-from pmnlme.model.estimates import Estimates
+from pmnlme.likelihood.propagation import factors
 from pmnlme.model.evaluator import Density
 from pmnlme.model.graph import Graphs
+from pmnlme.report.results import Inference
 from pmnlme.report.targets import Targets
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
+_SETS, _BATCH = 2000, 100  # draws that give the covariance of a new subject's groups
 
-def condition(point: Estimates, targets: Targets, mean: Array) -> tuple[Array, Individuals | None]:
+
+def condition(found: Inference, targets: Targets, mean: Array) -> tuple[Array, Individuals | None]:
     """The subjects that come with new responses, and their distributions at the estimates.
 
-    A subject of the fit keeps its fitted responses, under the doses and covariates that they had.
+    `mean` is the population's. A subject of the fit keeps its fitted responses, under the doses and
+    covariates that they had. The new responses inform only their own subject, not its groups.
     """
-    model, chol = point.model, point.chol[0]
+    point, model = found.point, found.model
     new, old = _evidence(targets, model.rows)
     informed = np.unique(targets.rows.subject[new])
-    if not len(informed) or not chol.size:
+    if not len(informed) or not len(model.population().varying):
         return informed, None
     rows, known = targets.rows.pick(new).take(informed), targets.known[informed]
     density = Density(Graphs(model.template, model.observation, rows).density, rows, compiled=False)
@@ -33,21 +37,47 @@ def condition(point: Estimates, targets: Targets, mean: Array) -> tuple[Array, I
         before = Density(model.graphs.density, earlier.take(known[returning]), compiled=False)
         shift = point.mean()[0, known[returning]] - mean[informed[returning]]
         density = _WithEarlier(density, before, returning, shift)
-    integrals = integrate(density, mean[informed], chol)
+    shift, chol = _before(found, targets, informed)
+    integrals = integrate(density, mean[informed] + shift, chol)
     if len(lost := targets.subjects[informed][~np.isfinite(integrals.loglik)]):
         raise ValueError(
             f"The responses of subjects {listing(lost)} are impossible under the model."
         )
-    own = Individuals.at(integrals, np.zeros((len(informed), len(chol), len(chol))))
+    own = Individuals.at(integrals, np.zeros((*shift.shape, shift.shape[1])))
     # The share of a change in the population's mean that the subject's data undo.
-    pull = (chol @ chol.T - own.factor @ own.factor.mT) @ _inverse(chol @ chol.T)
+    pull = (chol @ chol.mT - own.factor @ own.factor.mT) @ _inverse(chol @ chol.mT)
     return informed, replace(own, pull=pull)
+
+
+def _before(found: Inference, targets: Targets, subjects: Array) -> tuple[Array, Array]:
+    """What the groups add to these subjects' means, and a factor of their covariance about that."""
+    point, members, known = found.point, targets.membership, targets.known[subjects]
+    shift, chol = members.expected(point.group_effects)[0, subjects], point.chol[0]
+    if not members.levels:
+        return shift, chol
+    covariance = np.zeros((len(subjects), len(chol), len(chol)))
+    if (known < 0).any():
+        rng, centre = np.random.default_rng(0), point.mean(targets.covariates)[0, subjects] + shift
+        for _ in range(_SETS // _BATCH):
+            drawn = found.given(_BATCH, rng)
+            values = drawn.mean(targets.covariates) + members.expected(drawn.group_effects)
+            apart = values[:, subjects] - centre
+            covariance += np.einsum("snj,snk->njk", apart, apart) / _SETS
+    if (known >= 0).any():
+        (own, spread), at = found.cavity(), known[known >= 0]
+        fitted = found.model.membership.expected(point.group_effects)[0]
+        shift[known >= 0] += own[at] - fitted[at]
+        covariance[known >= 0] = spread[at]
+    for root, size in members.roots(point.level_chols, given=True):
+        covariance += size[subjects, None, None] ** 2 * (root @ root.mT)
+    return shift, factors(covariance + chol @ chol.T, found.model.population().varying)
 
 
 def _inverse(omega: Array) -> Array:
     """The pseudo-inverse of a covariance matrix, whatever the units of its parameters."""
-    sd = np.sqrt(np.diag(omega))
-    scale = np.outer(*[np.where(sd > 0, sd, 1)] * 2)
+    sd = np.sqrt(np.einsum("...jj->...j", omega))
+    sd[sd == 0] = 1
+    scale = sd[..., None] * sd[..., None, :]
     return np.linalg.pinv(omega / scale, 1e-10, hermitian=True) / scale
 
 

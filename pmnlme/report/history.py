@@ -5,7 +5,7 @@ prediction does not depend on which other subjects or times are asked for.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -167,8 +167,12 @@ def with_covariates(
     old: Data,
     subjects: pd.Index,
     names: list[str],
+    needed: Collection[str | None],
 ) -> tuple[pd.DataFrame, list[pd.DataFrame]]:
-    """The records' table and tables of subjects, with the columns that the request leaves out."""
+    """The records' table and tables of subjects, with the columns that the request leaves out.
+
+    Those of the `names` that are not `needed` may stay blank.
+    """
     covariates, table = old.covariates, records.table.copy(deep=False)
     stored = []
     for fitted, others in zip(covariates.tables, covariates.unobserved[1:], strict=True):
@@ -211,7 +215,7 @@ def with_covariates(
         known = np.bincount(subject, column.notna(), len(subjects)) > 0
         if name not in given.table and not known.all():
             gaps[name] = ~known
-    if gaps:
+    if gaps := {name: where for name, where in gaps.items() if name in needed}:
         lacking = subjects[np.any(list(gaps.values()), axis=0)]
         raise ValueError(f"New subjects {listing(lacking)} need the columns {listing(gaps)}.")
     return table, tables
@@ -235,7 +239,7 @@ def _filled(
 def _fitted_words(data: Data, name: str) -> list[str]:
     """The words that are values of a fitted column, though alone they might mark a missing one."""
     covariates = data.covariates
-    holders = [table for table in (covariates.records, *covariates.tables) if name in table]
+    holders = [table for table in covariates.every_table if name in table]
     words = [covariates.cells(table, name) for table in holders if table[name].dtype.kind == "O"]
     return [str(word) for column in words for word in column.dropna().unique()]
 

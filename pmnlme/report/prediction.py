@@ -47,10 +47,13 @@ def predict(
     level
         ``"population"`` sets the random effects to zero. ``"individual"`` uses each subject's
         own, given its responses in the fit and in `data`. One that is in both counts once, and a
-        new one at the time of a fitted one replaces it.
+        new one at the time of a fitted one replaces it. It also uses every level that is known: a
+        new subject takes its group's effect, and a group that is only in the kinship is predicted
+        from its relatives.
     interval
         ``"confidence"`` for the curve, ``"prediction"`` for a new observation (at the population
-        level, of a new subject), or None. Both carry the uncertainty of the estimates.
+        level, of a new subject in new groups), or None. Both carry the uncertainty of the
+        estimates.
     probability, draws
         The interval's coverage, and the number of simulations behind it.
     random_seed, progressbar
@@ -68,13 +71,15 @@ def predict(
         found = estimate(result)
         model, targets = found.model, Targets.read(found.point, data, times)
         rows, mean = targets.rows, found.point.mean(targets.covariates)
-        known, eta = targets.known >= 0, np.zeros_like(mean[0])
+        members, known, own = targets.membership, targets.known >= 0, None
+        values = mean.copy()
         if level == "individual":
-            eta[known] = found.eta[targets.known[known]]
-            informed, own = condition(found.point, targets, mean[0])
+            values += members.expected(found.point.group_effects)
+            values[:, known] += found.eta[targets.known[known]]
+            informed, own = condition(found, targets, mean[0])
             if own is not None:
-                eta[informed] = own.mode - own.expected
-        columns = {"estimate": model.curve(rows)((mean + eta).T)[:, 0]}
+                values[:, informed] = own.mode
+        columns = {"estimate": model.curve(rows)(values.T)[:, 0]}
         if interval is None:
             return targets.frame(**columns)
 
@@ -85,17 +90,22 @@ def predict(
             effects = np.repeat(new_effects(estimates, 1, draws, rng), len(known), axis=1)
             if level == "individual":
                 effects[:, known] = fitted[:, targets.known[known]]
-                if own is not None:
-                    noise = own.factor @ rng.standard_normal((own.factor.shape[2], draws))
-                    noise -= own.pull @ (phi - mean)[:, informed].transpose(1, 2, 0)
-                    effects[:, informed] = own.centre - own.expected + noise.transpose(2, 0, 1)
+                effects += members.expected(estimates.group_effects)
+            for chol, size in members.roots(estimates.level_chols, given=level == "individual"):
+                effects += size[:, None] * (
+                    rng.standard_normal((draws, 1, chol.shape[2])) @ chol.mT
+                )
+            if own is not None:
+                noise = own.factor @ rng.standard_normal((own.factor.shape[2], draws))
+                noise -= own.pull @ (phi - mean)[:, informed].transpose(1, 2, 0)
+                effects[:, informed] = own.centre - mean[0, informed] + noise.transpose(2, 0, 1)
             phi += effects
         tails, bounds = [(1 - probability) / 2, (1 + probability) / 2], []
         for part in chunks(len(rows.time), max(1, draws // 4)):
             curve, response = model.draw(rows.pick(np.arange(len(rows.time))[part]), phi, rng)
-            values = curve if interval == "confidence" else response
-            quantile = np.nanquantile if np.isnan(values).any() else np.quantile
-            bounds.append(quantile(values, tails, axis=0))
+            drawn = curve if interval == "confidence" else response
+            quantile = np.nanquantile if np.isnan(drawn).any() else np.quantile
+            bounds.append(quantile(drawn, tails, axis=0))
             progress.show("Intervals", part.start, len(rows.time))
         lower, upper = np.hstack(bounds)
         return targets.frame(**columns, lower=lower, upper=upper)
@@ -112,7 +122,8 @@ def simulate(
 ) -> pd.DataFrame:
     """The data's records with simulated responses for new subjects, and a column ``replicate``.
 
-    Responses are censored at the data's limits. The table can be passed back to `Data`.
+    The groups of every level get new effects too. Responses are censored at the data's limits. The
+    table can be passed back to `Data`.
 
     Parameters
     ----------
@@ -140,7 +151,9 @@ def simulate(
             found = estimate(result)
             estimates = found.draws(replicates, rng)[0] if is_posterior(result) else found.point
         model, targets = estimates.model, Targets.read(estimates, data)
+        targets.membership.check_labels(targets.subjects)
         effects = new_effects(estimates, len(targets.known), replicates, rng)
+        effects += targets.membership.draw(estimates.level_chols, replicates, rng)
         phi = estimates.mean(targets.covariates) + effects
         response, flags = targets.rows.censor(model.draw(targets.rows, phi, rng)[1], model.rows)
     records, names = targets.records, (data if isinstance(data, Data) else model.data).names

@@ -10,10 +10,10 @@ import pandas as pd
 from pmnlme.data.alleles import align, take_alleles, warn_of_unknown_alleles
 from pmnlme.data.clock import ORDERS
 from pmnlme.data.columns import column_of, tidy, to_labels, to_numbers
-from pmnlme.data.covariates import text_columns
 from pmnlme.data.event_reader import plain_header
 from pmnlme.data.events import EVENT_COLUMNS, ROLES, Events, check_flags, event_names, output_names
 from pmnlme.data.labels import as_id, as_text, as_value, fold, recode
+from pmnlme.data.matching import text_columns
 from pmnlme.data.missing import with_numbers
 from pmnlme.data.table import Data
 from pmnlme.runtime.arrays import Array
@@ -44,8 +44,9 @@ class Request:
         subjects = _subjects(
             pd.Series(new.subjects), covariates.records[str(names["subject"])], old
         )
+        spread = (each.spread(wanted, new.subjects) for each in covariates.grouped)
         table, *tables = (
-            _respell(each, wanted) for each in (covariates.records, *covariates.tables)
+            _respell(each, wanted) for each in (covariates.records, *covariates.tables, *spread)
         )
         table = table.reset_index(drop=True)
         table[str(names["subject"])] = subjects.array[covariates.owner]
@@ -69,8 +70,18 @@ class Request:
         return request._narrowed(old, wanted, covariates.alleles)
 
     @classmethod
-    def from_table(cls, given: pd.DataFrame, old: Data, wanted: Sequence[str], timed: bool) -> Self:
-        """The rows of a table, which needs no response; and no time unless it is `timed`."""
+    def from_table(
+        cls,
+        given: pd.DataFrame,
+        old: Data,
+        wanted: Sequence[str],
+        timed: bool,
+        groups: Sequence[str],
+    ) -> Self:
+        """The rows of a table, which needs no response; and no time unless it is `timed`.
+
+        With no subject column, rows that differ in any column of `groups` are of other subjects.
+        """
         subject, time, response = (str(old.names[role]) for role in ("subject", "time", "response"))
         table = text_columns(given)
         alleles = take_alleles([table])
@@ -82,6 +93,8 @@ class Request:
         if fold(subject) not in renamed:
             apart = not timed and not dosed
             table[subject] = [f"new {at + 1}" for at in table.index] if apart else "new"
+            for name in () if apart else filter(table.__contains__, groups):
+                table[subject] += " " + to_labels(table[name]).fillna("")
         if not timed and fold(time) not in renamed:
             table = table.loc[:, ~table.columns.str.upper().isin(ORDERS)] if old.events else table
             table[time] = 0.0

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from pmnlme.bayes.posterior import origin_of, population_of, subject_draws
 from pmnlme.likelihood.result import Fit
 from pmnlme.model.estimates import Estimates
 from pmnlme.model.model import Detached, Model, attached
+from pmnlme.population.mixed_model import MixedModel
+from pmnlme.population.random_term import RandomTerm
 from pmnlme.runtime.arrays import Array
 from pmnlme.selection.result import Selection
 
@@ -34,14 +37,23 @@ def origin(result: Any) -> Model | Detached:
 
 @dataclass(frozen=True)
 class Inference:
-    """The population's parameters and the subjects' random effects (subject, param).
+    """The population's parameters with the groups' effects, and the subjects' own (subject, param).
 
-    `draws(count, rng)` gives that many sets of both, which carry their uncertainty.
+    `draws(count, rng)` gives that many sets of both, which carry their uncertainty. `given` is the
+    same for the groups' effects alone, with a fit's estimates taken as known. `cavity` gives the
+    mean and covariance of those effects for each subject when its own data are left out.
     """
 
     point: Estimates
     eta: Array
     draws: Callable[[int, np.random.Generator], tuple[Estimates, Array]]
+    given: Callable[[int, np.random.Generator], Estimates]
+    cavity: Callable[[], tuple[Array, Array]]
+
+    @property
+    def both(self) -> Array:
+        """The working values (2, subject, param) of the population, and the subjects' own."""
+        return np.vstack([self.point.mean(), self.point.given_groups() + self.eta])
 
     @property
     def model(self) -> Model:
@@ -58,35 +70,75 @@ def estimate(result: Any) -> Inference:
 
 
 def _from_fit(fit: Fit) -> Inference:
-    own = fit.conditional
+    own, levels, terms = fit.conditional, fit.levels, fit.model.level_terms
+    point = fit.point.estimates(fit.model)
+    if levels is not None:
+        table = levels.effects["estimate"]
+        effects = [table.xs(x.name).to_numpy().reshape(1, -1, len(x.random)) for x in terms]
+        point = replace(point, group_effects=effects)
+
+    @cache
+    def mixed() -> MixedModel:
+        assert levels is not None
+        nesting = fit.model.population().nesting
+        return MixedModel(levels.factors, nesting, [chol[0] for chol in point.level_chols])
+
+    def with_groups(estimates: Estimates, count: int, rng: np.random.Generator) -> Estimates:
+        if levels is None:
+            return estimates
+        moves = (estimates.mean() - levels.factors.mean).transpose(1, 2, 0)
+        drawn = mixed().effects[..., None] + mixed().response(moves) + mixed().noise(count, rng)
+        effects = [
+            x[..., term.random] for x, term in zip(mixed().by_group(drawn), terms, strict=True)
+        ]
+        return replace(estimates, group_effects=effects)
 
     def draws(count: int, rng: np.random.Generator) -> tuple[Estimates, Array]:
-        estimates = fit.point.draws(fit.model, count, rng)
+        estimates = with_groups(fit.point.draws(fit.model, count, rng), count, rng)
         noise = rng.standard_normal((len(own.factor), own.factor.shape[2], count))
-        moved = own.factor @ noise - own.pull @ (estimates.mean() - own.expected).transpose(1, 2, 0)
+        moves = (estimates.given_groups() - own.expected).transpose(1, 2, 0)
+        moved = own.factor @ noise - own.pull @ moves
         return estimates, own.centre - own.expected + moved.transpose(2, 0, 1)
 
-    return Inference(fit.point.estimates(fit.model), own.mode - own.expected, draws)
+    given = partial(with_groups, point)
+    return Inference(point, own.mode - own.expected, draws, given, lambda: mixed().cavity)
 
 
 def _from_posterior(idata: Any, model: Model) -> Inference:
-    estimates, random = population_of(idata, model), model.population().random
+    estimates = population_of(idata, model)
+
+    def pick(count: int, rng: np.random.Generator) -> Array:
+        return rng.choice(len(estimates), count, replace=count > len(estimates))
 
     def draws(count: int, rng: np.random.Generator) -> tuple[Estimates, Array]:
-        sets = rng.choice(len(estimates), count, replace=count > len(estimates))
+        sets = pick(count, rng)
         batches = [phi - mean for _, mean, phi in subject_draws(idata, estimates, sets)]
         return estimates.take(sets), np.concatenate(batches)
 
-    chol = np.zeros_like(estimates.chol[:1])
-    chol[0, random] = np.linalg.cholesky(
-        (estimates.chol[:, random] @ estimates.chol[:, random].mT).mean(axis=0)
+    def average(chol: Array, term: RandomTerm) -> Array:
+        return term.unpack(term.pack((chol @ chol.mT).mean(axis=0)))[None]
+
+    terms = model.population().random_terms
+    chol, *level_chols = map(average, [estimates.chol, *estimates.level_chols], terms)
+    point = replace(
+        estimates,
+        typical=estimates.typical.mean(axis=0)[None],
+        beta=csr_array(estimates.beta.mean(axis=0)[None]),
+        chol=chol,
+        level_chols=level_chols,
+        group_effects=[each.mean(axis=0)[None] for each in estimates.group_effects],
     )
-    beta = csr_array(estimates.beta.mean(axis=0)[None])
-    point = replace(estimates, typical=estimates.typical.mean(axis=0)[None], beta=beta, chol=chol)
     eta = sum((phi - mean).sum(axis=0) for _, mean, phi in subject_draws(idata, estimates))
-    return Inference(point, np.asarray(eta) / len(estimates), draws)
+
+    def cavity() -> tuple[Array, Array]:
+        """Draws cannot leave a subject out, so its groups' effects are taken as known."""
+        shift = model.membership.expected(point.group_effects)[0]
+        return shift, np.zeros((*shift.shape, shift.shape[1]))
+
+    own = np.asarray(eta) / len(estimates)
+    return Inference(point, own, draws, lambda *given: estimates.take(pick(*given)), cavity)
 
 
 def new_effects(estimates: Estimates, subjects: int, count: int, rng: np.random.Generator) -> Array:
-    """Random effects of new subjects (count, subject, param), from one set or from `count`."""
+    """New subjects' own random effects (count, subject, param), from one set or from `count`."""
     return rng.standard_normal((count, subjects, estimates.chol.shape[2])) @ estimates.chol.mT

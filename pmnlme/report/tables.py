@@ -62,7 +62,7 @@ def population_draws(idata: Any) -> dict[str, np.ndarray]:
         else:
             labels = values[values.dims[2]].to_numpy()
             found |= {
-                f"{name.rstrip('_')}[{label}]": values.to_numpy()[..., at]
+                f"{name.rstrip('_').removeprefix('level_')}[{label}]": values.to_numpy()[..., at]
                 for at, label in enumerate(labels)
             }
     return found

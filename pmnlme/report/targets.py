@@ -13,6 +13,7 @@ from pmnlme.data.genotypes import Genotypes
 from pmnlme.data.records import Records
 from pmnlme.data.table import Data
 from pmnlme.model.estimates import Estimates
+from pmnlme.model.membership import Membership
 from pmnlme.model.model import Model
 from pmnlme.report import history
 from pmnlme.report.history import Timeline
@@ -39,6 +40,7 @@ class Targets:
     index: pd.Index
     records: pd.DataFrame
     source: Array
+    membership: Membership
 
     @classmethod
     def read(
@@ -53,18 +55,23 @@ class Targets:
         if new is None and (times is None or _only_time_varies(model)):
             return cls._fitted(model, times)
         chosen = [name for each in estimates.designs.values() for name in each.columns_read]
-        wanted = list(dict.fromkeys([*model.columns_read, *chosen]))
+        needed = [*model.columns_of_terms, *chosen]
+        keys = [each.key for each in old.covariates.grouped] + [
+            x.grouping.by for x in model.level_terms
+        ]
+        keys = [name for name in dict.fromkeys(keys) if name != old.names["subject"]]
+        wanted = list(dict.fromkeys([*needed, *keys]))
         read = [*wanted, *filter(None, [old.names["dose"]])]
         if new is None:
             new = pd.DataFrame({old.names["subject"]: old.subjects})
         if isinstance(new, Data):
             request = Request.from_data(new, old, read)
         elif isinstance(new, pd.DataFrame | Genotypes):
-            table = new.table if isinstance(new, Genotypes) else new
-            request = Request.from_table(table, old, read, times is None)
+            table = _with_keys(new, old) if isinstance(new, Genotypes) else new
+            request = Request.from_table(table, old, read, times is None, keys)
         else:
             raise ValueError(f"New data must be a DataFrame or a Data, not {type(new).__name__}.")
-        return cls._complete(model, request, wanted, times)
+        return cls._complete(model, request, wanted, set(needed), times)
 
     @classmethod
     def _fitted(cls, model: Model, times: Array | None) -> Self:
@@ -76,11 +83,27 @@ class Targets:
             rows = rows.pick(first, time=np.tile(times, len(subjects)))
             index, source = pd.RangeIndex(len(first)), source[first]
         every, records = np.arange(len(index)), old.covariates.records
-        return cls(old.subjects, rows, None, subjects, every < 0, every, index, records, source)
+        return cls(
+            old.subjects,
+            rows,
+            None,
+            subjects,
+            every < 0,
+            every,
+            index,
+            records,
+            source,
+            model.membership,
+        )
 
     @classmethod
     def _complete(
-        cls, model: Model, request: Request, wanted: list[str], times: Array | None
+        cls,
+        model: Model,
+        request: Request,
+        wanted: list[str],
+        needed: set[str],
+        times: Array | None,
     ) -> Self:
         old, events = model.data, request.events
         subject, time, response = (str(request.names[x]) for x in ("subject", "time", "response"))
@@ -99,6 +122,17 @@ class Targets:
             and not (events and name.upper() in set(EVENT_COLUMNS) - {"C"})
             and not any(name in each for each in request.tables)
         ]
+        # What the request leaves out of a table of groups is looked up there by the group's label.
+        apart = [request.table, old.covariates.records, *old.covariates.tables]
+        left = [name for name in wanted if not any(name in x for x in apart)]
+        grouped: list[tuple[str, pd.DataFrame, bool]] = []
+        for each in reversed(old.covariates.grouped):
+            if (own := each.table.columns.intersection(left)).size:
+                grouped.insert(0, (each.key, each.table[own], strict := not needed.isdisjoint(own)))
+                needed |= {each.key} if strict else set()
+        wanted = list(
+            pd.Index(wanted).difference([x for _, own, _ in grouped for x in own], sort=False)
+        )
         past = Timeline.fitted(old, subjects, wanted)
 
         records = _samples(request, given, times, len(subjects))
@@ -107,14 +141,24 @@ class Targets:
             raise ValueError(f"Column {time!r} is blank in rows {listing(where[blank])}.")
         if events:
             records = _with_doses(records, given, past, old, subjects)
-        table, tables = history.with_covariates(records, given, past, old, subjects, wanted)
+        table, tables = history.with_covariates(
+            records, given, past, old, subjects, wanted, needed | {request.names["dose"]}
+        )
         table[subject], table[time] = subjects[records["subject"]], records["time"]
         table[response] = np.nan_to_num(records["response"])
         table = _plain_samples(table, records, request)
         if events and "doses" in model.template.columns:
             table = history.with_every_route(table, old)
         names, tables = None if events else request.names, [*request.tables, *tables]
-        data = Data._of_records(table, names, tables, old.covariates.verbatim)
+        data = Data._of_records(table, names, [(None, x) for x in tables], old.covariates.verbatim)
+        for lookup in grouped:
+            data.covariates = data.covariates.with_group_table(*lookup)
+        groups = [
+            pd.Series(data.subjects)
+            if by == old.names["subject"]
+            else data.covariates.labels(by, False)
+            for by in (term.grouping.by for term in model.level_terms)
+        ]
 
         at = data.covariates.records.index.to_numpy()[data.observed]
         facts = {fact: values[at] for fact, values in records.facts.items()}
@@ -137,12 +181,20 @@ class Targets:
             request.index if times is None else pd.RangeIndex(len(order)),
             request.shown.iloc[shown],
             pd.Index(shown).get_indexer(pd.Index(facts["source"])),
+            Membership.of(model.level_terms, (len(subjects), len(model.params)), groups),
         )
 
     def frame(self, **columns: Array) -> pd.DataFrame:
         """Values for the rows that were asked for, beside their subjects and times."""
         place = {"subject": self.subjects[self.rows.subject], "time": self.rows.time}
         return pd.DataFrame(place | columns).iloc[self.order].set_axis(self.index)
+
+
+def _with_keys(genotypes: Genotypes, old: Data) -> pd.DataFrame:
+    """Their table, whose labels are also those of the groups if the fitted markers' were."""
+    table = genotypes.table
+    keys = [x.key for x in old.covariates.grouped if x.table.columns.isin(table.columns).any()]
+    return table.assign(**dict.fromkeys(keys, table.index))
 
 
 def _only_time_varies(model: Model) -> bool:

@@ -5,13 +5,12 @@ standardised candidates. Each iteration finds the slab probabilities p, and then
 regression of the subjects' conditional means with the penalties ``(1 - p) / spike + p / slab``.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
-from scipy.linalg.lapack import dtrtri
+from scipy.linalg.lapack import dpstrf, dtrtri
 from scipy.special import logit
 
 from pmnlme.population.candidate_matrix import CandidateMatrix
@@ -28,44 +27,46 @@ _Vector = Annotated[Any, "row"]
 _Matrix = Annotated[Any, "row column"]
 
 
-@dataclass(frozen=True)
 class SampleSpace:
     """The candidates' Gram matrix, decomposed once, with the always-in columns projected out.
 
     In its eigenvectors a common spike variance is diagonal, and the few columns that the slab
     has claimed are a low-rank update, so no system is as large as the number of candidates.
+
+    The regression is generalised least squares: `metric` multiplies (subject, k) by the inverse of
+    the correlation that the levels give the subjects. The eigenvectors are orthonormal under it.
+    They are kept as they are (`vectors`), times the metric (`weighted`), and that summed by unit.
     """
 
-    matrix: Array  # (column, subject)
-    always: Array  # an orthonormal basis (subject, k) of the columns that have no penalty
-    eigenvalues: Array
-    eigenvectors: Array
-
-    @classmethod
-    def of(cls, candidates: CandidateMatrix, always: Array) -> Self:
-        """Through the smaller of the two Gram matrices."""
-        matrix = np.require(candidates.matrix, np.float32, ["C", "W"])
-        count, subjects = matrix.shape
-
-        def project(rows: Array) -> Array:
-            return rows - rows @ always @ always.T
-
-        if subjects <= count:
-            blocks = (matrix[part].astype(float) for part in chunks(count, subjects))
-            gram = sum((x.T @ x for x in blocks), np.zeros((subjects, subjects)))
-            values, vectors = np.linalg.eigh(project(project(gram).T))
-        else:
-            columns = project(matrix.astype(float))
-            values, vectors = np.linalg.eigh(columns @ columns.T)
-            vectors = columns.T @ (vectors / np.sqrt(np.abs(values) + 1e-300))
+    def __init__(
+        self, pool: CandidateMatrix, always: Array, metric: Callable[[Array], Array] = np.asarray
+    ) -> None:
+        self._pool, self._always, self._metric = pool, always, metric
+        self.matrix = matrix = np.require(pool.matrix, np.float32, ["C", "W"])
+        count, units = matrix.shape
+        if units <= count:  # fewer columns that have the same outer product
+            blocks = (matrix[part].astype(float) for part in chunks(count, units))
+            root, order, rank, _ = dpstrf(sum(x.T @ x for x in blocks), lower=1)
+            matrix = np.tril(root)[np.argsort(order), :rank].T
+        columns = self._project(matrix[:, pool.index].T.astype(float))
+        values, vectors = np.linalg.eigh(columns.T @ metric(columns))
         kept = values > 1e-10 * values[-1]
-        return cls(matrix, always, values[kept], np.ascontiguousarray(vectors[:, kept]))
+        self.eigenvalues, self.vectors = (
+            values[kept],
+            columns @ (vectors[:, kept] / values[kept] ** 0.5),
+        )
+        self.weighted = np.ascontiguousarray(metric(self.vectors))
+        self.by_unit = pool.by_unit(self.weighted)
+
+    def _project(self, columns: Array) -> Array:
+        weighted = self._metric(self._always).T
+        return columns - self._always @ np.linalg.solve(weighted @ self._always, weighted @ columns)
 
     def least_squares(self, target: Array, columns: Array) -> tuple[Array, Array]:
         """The coefficients and fitted values of a few columns, with no penalty."""
-        design = self.matrix[columns].astype(float).T
-        design -= self.always @ (self.always.T @ design)
-        beta = np.linalg.lstsq(design, target)[0]
+        design = self._project(self._pool.by_subject(columns).astype(float).T)
+        weighted = self._metric(design).T
+        beta = np.linalg.lstsq(weighted @ design, weighted @ target)[0]
         return beta, design @ beta
 
 
@@ -81,9 +82,11 @@ class _Prior(NamedTuple):
 class _Columns(NamedTuple):
     """A `SampleSpace`, and the places of the few columns that the slab has claimed."""
 
-    matrix: Annotated[Any, "column subject:float32"]
+    matrix: Annotated[Any, "column unit:float32"]
     eigenvalues: _Vector
-    eigenvectors: _Matrix
+    vectors: _Matrix
+    weighted: _Matrix
+    by_unit: _Matrix
     wide: Annotated[Any, "column:int64"]
 
 
@@ -101,16 +104,16 @@ def _ridge(target: Any, noise: Any, spike: Any, extra: Any, columns: _Columns) -
 
     D is `spike`, plus `extra` for the wide columns.
     """
-    matrix, eigenvalues, eigenvectors, wide = columns
-    rotated, diagonal = pt.dot(target, eigenvectors), noise + spike * eigenvalues
+    matrix, eigenvalues, vectors, metric_vectors, by_unit, wide = columns
+    rotated, diagonal = pt.dot(target, metric_vectors), noise + spike * eigenvalues
     root = pt.sqrt(extra[wide])
-    scaled = root[:, None] * pt.dot(matrix[wide].astype("float64"), eigenvectors)
+    scaled = root[:, None] * pt.dot(matrix[wide].astype("float64"), by_unit)
     weighted = scaled / diagonal
     system = pt.eye(wide.shape[0]) + pt.dot(weighted, scaled.T)
     inner = pt.dot(pt.linalg.inv(system), pt.dot(weighted, rotated))
     dual = rotated / diagonal - pt.dot(inner, weighted)
-    beta = pt.dot(matrix, pt.dot(eigenvectors, dual * spike).astype("float32")).astype("float64")
-    return beta[wide].inc(root * inner), pt.dot(eigenvectors, rotated - noise * dual)
+    beta = pt.dot(matrix, pt.dot(by_unit, dual * spike).astype("float32")).astype("float64")
+    return beta[wide].inc(root * inner), pt.dot(vectors, rotated - noise * dual)
 
 
 @kernel
@@ -182,7 +185,9 @@ class CandidateEffects:
         if not 0 < len(wide) <= len(values):
             most = len(values) if len(wide) else 1
             wide = np.sort(np.argpartition(-before, most - 1)[:most])
-        columns = _Columns(space.matrix, space.eigenvalues, space.eigenvectors, wide)
+        columns = _Columns(
+            space.matrix, space.eigenvalues, space.vectors, space.weighted, space.by_unit, wide
+        )
         values, z, self.beta, self.probability, self._extra, self._total, moved = slab_update(
             values,
             z,

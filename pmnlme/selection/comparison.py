@@ -8,7 +8,6 @@ import pandas as pd
 from pmnlme.likelihood.approach import maximize
 from pmnlme.likelihood.collapse import boundary_p_value
 from pmnlme.likelihood.result import Fit
-from pmnlme.population.population_model import canonical
 from pmnlme.runtime.messages import listing
 from pmnlme.runtime.running import Seed, running
 from pmnlme.selection.result import Selection
@@ -75,7 +74,12 @@ def compare(fits: Mapping[str, Fit | Selection], *, criterion: str | None = None
 
 
 def random_effect_test(
-    fit: Fit, param: str, *, random_seed: Seed = None, progressbar: bool = True
+    fit: Fit,
+    param: str,
+    *,
+    level: str | None = None,
+    random_seed: Seed = None,
+    progressbar: bool = True,
 ) -> pd.Series:
     """The likelihood-ratio test of dropping one random effect.
 
@@ -87,7 +91,10 @@ def random_effect_test(
     fit
         The fit that has the random effect.
     param
-        Its parameter.
+        Its parameter. For an effect above the subject, add the level as `summary` does, as in
+        ``"size | accession"``.
+    level
+        Or name that level here.
     random_seed, progressbar
         As for `fit`.
 
@@ -96,25 +103,24 @@ def random_effect_test(
     pandas.Series
         statistic, p_value, covariances (k), loglik and loglik_without.
     """
-    model = fit.model
-    if param not in model.random_effects:
-        raise ValueError(
-            f"{param!r} has no random effect to test; {listing(model.random_effects)} do."
-        )
-    if model.params[param].omega is not None:
-        raise ValueError(f"omega[{param}] is held, so there is no variance to test. Estimate it.")
+    model, population = fit.model, fit.model.population()
+    omegas = (population.quantities[at] for at in population.where("omega"))
+    effects = {each.label[len("omega[") : -1]: each for each in omegas}
+    param = " | ".join([*map(str.strip, str(param).split("|", 1)), *filter(None, [level])])
+    if param not in effects:
+        raise ValueError(f"{param!r} has no random effect to test; {listing(effects)} do.")
+    label, _, (dropped,), level = effects[param]
+    if label in model.held_values:
+        raise ValueError(f"{label} is held, so there is no variance to test. Estimate it.")
     if model.checked_priors.given or model.checked_priors.lkj:
         raise ValueError(
             "A likelihood-ratio test needs maximum likelihood: fit the model with no priors."
         )
-    dropped = list(model.params).index(param)
-    blocks = canonical([j for j in block if j != dropped] for block in model.blocks)
     with running(progressbar) as progress:
-        without = maximize(
-            model, model.population(blocks=blocks), np.random.default_rng(random_seed), progress
-        )[0]
+        smaller = population.without(level, dropped)
+        without = maximize(model, smaller, np.random.default_rng(random_seed), progress)[0]
     statistic = max(0.0, 2 * (fit.loglik - without.loglik))
-    count = next(len(block) for block in model.blocks if dropped in block) - 1
+    count = len(population.where("corr", on=[dropped], level=level))
     # A statistic within the numerical error is the mixture's point mass at zero.
     felt = statistic > 2 * np.hypot(fit.loglik_se, without.error)
     found = {

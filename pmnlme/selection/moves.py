@@ -58,10 +58,11 @@ def covariate_moves(
 def _has_room(
     models: ScoredModels, population: PopulationModel, param: int, chosen: list[int]
 ) -> bool:
-    """Whether a parameter may take another candidate: near one for each subject, any would fit."""
+    """Whether a parameter may take another candidate: near one for each unit, any would fit."""
     taken = models.candidates.pools[param].design.widths[chosen].sum()
-    spare = len(population.design) - len(population.where("typical", "beta", on=[param])) + taken
-    return bool(taken < max(spare / 2, min(spare - (param in population.random), 3)))
+    units = models.candidates.pools[param].matrix.shape[1]
+    spare = units - len(population.where("typical", "beta", on=[param])) + taken
+    return bool(taken < max(spare / 2, min(spare - (param in population.varying), 3)))
 
 
 def random_effect_moves(

@@ -1,6 +1,6 @@
 """The spike-and-slab MAP along a grid of spike variances (SAEMVS; Naveau et al. 2024)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from pmnlme.likelihood.maximum import Maximum
 from pmnlme.likelihood.screening import forward_columns
 from pmnlme.model.candidates import Candidates, Pair
 from pmnlme.population.inclusion import Inclusion, for_param, variances
+from pmnlme.population.mixed_model import MixedModel
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.running import Progress
 from pmnlme.saem.loop import Saem
@@ -17,6 +18,7 @@ from pmnlme.saem.schedule import Schedule
 from pmnlme.saem.spike_slab import CandidateEffects, SampleSpace, SpikeAndSlab
 
 _GRID = np.geomspace(1e-6, 1e-2, 20)  # spike over slab
+_LEAST_SHARE = 0.05  # of a variance that counts as the subject's own, as its estimate has an error
 
 type Map = Mapping[int, CandidateEffects]  # the MAP at one spike variance, by parameter
 
@@ -32,7 +34,11 @@ class Setting:
 
 
 class Path:
-    """MAP fits for the candidates on parameters that have a random effect."""
+    """MAP fits for the candidates on parameters that have a random effect.
+
+    With levels, SAEM follows each parameter's total variance, and the candidates' regression allows
+    for the shares that the levels have of it in the `base` fit.
+    """
 
     def __init__(
         self,
@@ -45,17 +51,29 @@ class Path:
         self.candidates, self.base, self._variance = candidates, base, base.between_variance
         population = base.population
         self.settings: dict[int, Setting] = {}
-        for param in filter(population.random.__contains__, candidates.pools):
+        for param in filter(population.varying.__contains__, candidates.pools):
             name = population.names[param]
             own_slab, own_spikes = for_param(slab, name), for_param(spikes, name)
             wide = self._variance[param] if own_slab is None else variances("slab", own_slab)[0]
             grid = wide * _GRID if own_spikes is None else np.sort(variances("spikes", own_spikes))
             if grid[-1] >= wide:
                 raise ValueError(f"Every spike variance must be under {name}'s slab, {wide:.4g}.")
-            space = SampleSpace.of(candidates.pools[param], population.basis(param))
+            space = SampleSpace(
+                candidates.pools[param], population.basis(param), self._metric(param)
+            )
             self.settings[param] = Setting(space, grid, wide, inclusion[param])
         if len({len(setting.spikes) for setting in self.settings.values()}) > 1:
             raise ValueError("spikes must hold as many values for each parameter.")
+
+    def _metric(self, param: int) -> Callable[[Array], Array]:
+        """The inverse of the correlation between the subjects' values of one parameter."""
+        population, total = self.base.population, self._variance[param]
+        if not population.levels:
+            return np.asarray
+        own, *rows = (each[param] / total**0.5 for each in population.factors(self.base.theta))
+        weight = np.full(len(population.design), 1 / max(own @ own, _LEAST_SHARE))
+        mixed = MixedModel.scalar(0 * weight, weight, population.nesting, rows)
+        return lambda values: mixed.times(values[:, None])[:, 0]
 
     def run(
         self,
@@ -66,12 +84,15 @@ class Path:
     ) -> list[Map]:
         """The MAP at these grid positions, each from forward selection or else from `support`."""
         base, found, pools = self.base, self.base.integrals, self.candidates.pools
-        population, marginal = base.population.with_blocks(base.population.blocks), base.marginal
+        population, marginal = base.population.flattened(), base.marginal
         random, (centre, root) = population.random, found.conditional
-        eta, effects, starts = centre @ found.chol.T, np.zeros_like(found.mean), {}
+        coef = base.population.unpack(base.theta)[0]
+        eta, effects, starts = found.values(centre) - population.mean(coef), 0 * found.mean, {}
         for param, setting in self.settings.items():
             if support is None:
-                columns = forward_columns(base, param, pools[param], most=len(eta) // 5 + 1)
+                columns = forward_columns(
+                    base, param, pools[param], most=pools[param].matrix.shape[1] // 5 + 1
+                )
             else:
                 columns = pools[param].design.columns(
                     [term for p, term in sorted(support) if p == param]
@@ -89,10 +110,11 @@ class Path:
             marginal.scales,
             base.typical,
         )
-        theta = population.pack(base.population.unpack(base.theta)[0], omega)
+        theta = population.pack(coef, omega)
         state = saem.start(theta, eta / sd, root / sd[:, None] + 1e-3 * np.eye(len(sd)))
 
-        maps, given = list[Map](), replace(marginal, population=population).log_prior
+        priors = marginal.priors.flattened(base.population.shared_names)
+        maps, given = list[Map](), replace(marginal, population=population, priors=priors).log_prior
         for at in range(len(next(iter(self.settings.values())).spikes))[grid]:
             parts = {
                 param: CandidateEffects(

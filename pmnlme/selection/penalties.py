@@ -1,12 +1,12 @@
 """What a search charges for a model, on top of -2 loglik."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from pmnlme.likelihood.criteria import charges, informed_by_subjects, multiplicity
+from pmnlme.likelihood.criteria import charges, informant, informants, multiplicity
 from pmnlme.model.candidates import Candidates, Pair
 from pmnlme.population.inclusion import Inclusion
 from pmnlme.population.population_model import Blocks, PopulationModel
@@ -40,29 +40,40 @@ class Counted:
 
     name: str
     candidates: Candidates
+    _populations: dict[Blocks, PopulationModel] = field(default_factory=dict)
 
-    def _charges(self, by_subjects: Array) -> Array:
+    def _charges(self, units: Array) -> Array:
         data = self.candidates.model.data
-        return charges(by_subjects, data.n_subjects, data.n_obs)[self.name]
+        return charges(units, data.n_subjects, data.n_obs)[self.name]
 
     def total(self, choice: Choice, population: PopulationModel) -> float:
         """See `Penalty`."""
-        return float(self._charges(informed_by_subjects(population)).sum())
+        return float(
+            self._charges(informants(population, self.candidates.model.data.n_obs)[1]).sum()
+        )
 
     def entry(self, choice: Choice, param: int) -> Array:
         """See `Penalty`."""
-        random = any(param in block for block in choice.blocks)
-        return self._charges(np.array([random])) * self.candidates.pools[param].design.widths
+        design, n_obs = self.candidates.pools[param].design, self.candidates.model.data.n_obs
+        if (population := self._populations.get(choice.blocks)) is None:
+            population = self._populations[choice.blocks] = self.candidates.model.population(
+                blocks=choice.blocks
+            )
+        # Without levels every candidate is charged alike.
+        terms = range(len(design.terms) if population.levels else 1)
+        columns = (design.by_subject(design.columns([term])) for term in terms)
+        units = [informant(population, param, each, n_obs)[1] for each in columns]
+        return self._charges(np.array(units)) * design.widths
 
 
 @dataclass(frozen=True)
 class Extended:
     """``eBIC = -2 loglik + |S| log N + 2 log C(Q, |S|)`` (Chen and Chen 2008).
 
-    A factor counts its columns in the first charge, and once in the second. The second stands for
-    a prior on the support, so candidates whose prior the user gave pay twice that prior's log odds
-    against them in its place. `elsewhere` counts the other pairs that belong to the same search
-    but not to these pools.
+    N is the number of subjects. A factor counts its columns in the first charge, and once in the
+    second. The second stands for a prior on the support, so candidates whose prior the user gave
+    pay twice that prior's log odds against them in its place. `elsewhere` counts the other pairs
+    that belong to the same search but not to these pools.
     """
 
     candidates: Candidates

@@ -41,7 +41,8 @@ def select(
 
     The spike-and-slab MAP is found for each spike variance (Naveau et al. 2024). Each support
     that passes the threshold is refitted by maximum likelihood and scored by
-    ``eBIC = -2 loglik + |S| log N + 2 log C(Q, |S|)``. Adds, drops and swaps then improve on it.
+    ``eBIC = -2 loglik + |S| log N + 2 log C(Q, |S|)``. N is the number of subjects. Adds, drops and
+    swaps then improve on it.
 
     Parameters
     ----------
@@ -60,7 +61,8 @@ def select(
         ``False`` stops after the path, which is the published procedure.
     min_carriers
         Set aside candidates that differ from their commonest value in fewer subjects. By
-        default 5, or a tenth of the subjects if that is fewer.
+        default 5, or a tenth of the subjects if that is fewer. Candidates that are held once for
+        each group count groups.
     random_seed, progressbar
         As for `fit`.
     """
@@ -94,7 +96,10 @@ class Settings:
             for name in model.candidate_designs:
                 if (given := for_param(setting, name)) is not None:
                     variances(what, given)
-        if not search and (plain := set(model.candidate_designs) - set(model.random_effects)):
+        if not search and (
+            plain := set(model.candidate_designs)
+            - {*model.random_effects, *model.population().shared_names}
+        ):
             raise ValueError(
                 f"The path needs a random effect on {listing(plain)}. Give it one, or leave "
                 "search=True, which handles such candidates."

@@ -135,7 +135,7 @@ def load(
         raise ValueError(f"{path} is damaged: {error!r}.") from None
     if template is None:
         return result
-    model = rebuild(spec, data, template, residual, priors)
+    model = rebuild(stored, data, template, residual, priors)
     result = saved = _result(tree, kind, model)
     if kind == "posterior":
         draws = {name: stored[key] for name, key in _SOURCES.items() if key in stored}
@@ -158,7 +158,7 @@ def _predicts(result: Any, stored: Mapping[str, xr.Dataset]) -> bool:
     fine = finely_drawn(rows)
     before = np.append(before, drawn["individual"][np.isin(drawn["subject"], fine)])
     with running():
-        at_rows = found.model.curve(rows)((found.point.mean() + found.eta).T)
+        at_rows = found.model.curve(rows)(found.both[1:].T)
     after = np.append(at_rows, curves(result, fine)["individual"])
     # An ODE repeats only to its solver's accuracy.
     rtol = 1e-6 if found.model.template.needs_doses else 1e-4

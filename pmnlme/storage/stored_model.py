@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+import pandas as pd
 import xarray as xr
 
 from pmnlme.curves.params import Param
@@ -14,6 +15,7 @@ from pmnlme.data.event_reader import EventReader
 from pmnlme.data.events import EVENT_COLUMNS
 from pmnlme.data.missing import LeftOut
 from pmnlme.data.table import Data
+from pmnlme.model.levels import Level
 from pmnlme.model.model import Model
 from pmnlme.observations.gaussian import Gaussian
 from pmnlme.observations.residual import ObservationModel
@@ -43,7 +45,7 @@ def model_groups(model: Model, candidates: Mapping[str, Iterable[str]]) -> dict[
     """The groups that `read_data` and `rebuild` read. Of the candidates only these are kept."""
     data, names = model.data, list(model.params)
     terms = {name: list(each) for name, each in candidates.items()}
-    read = [*model.columns_read, *data.names.values()]
+    read = [*model.columns_read, *data.names.values(), *(x.key for x in data.covariates.grouped)]
     for name, each in terms.items():
         design = model.candidate_designs[name]
         read += design.take(design.terms.get_indexer(each)).columns_read
@@ -60,6 +62,16 @@ def model_groups(model: Model, candidates: Mapping[str, Iterable[str]]) -> dict[
         stored += list(kept.columns)
         if len(others) and needed[1].any():
             groups[f"unobserved_{at}"] = pack(others.loc[:, needed[1]])
+    for at, table in enumerate(x.table for x in covariates.grouped):
+        kept = table.loc[:, table.columns.isin(read) | (table.shape[1] <= _OTHER_COLUMNS)]
+        groups[f"grouped_{at}"] = pack(kept)
+        stored += list(kept.columns)
+    for at, term in enumerate(model.level_terms):
+        if (kinship := term.grouping.kinship) is not None:
+            labels = {"label": kinship.labels.to_numpy(object)}
+            groups[f"kinship_{at}"] = xr.Dataset(
+                {"value": (("label", "other"), kinship.matrix)}, labels
+            )
     spec = {
         "format": _FORMAT,
         "template": model.template.name,
@@ -71,6 +83,12 @@ def model_groups(model: Model, candidates: Mapping[str, Iterable[str]]) -> dict[
         "alleles": alleles_of(covariates.alleles, stored),
         "verbatim": covariates.verbatim,
         "tables": len(tables),
+        "grouped": [each.key for each in covariates.grouped],
+        "levels": [
+            {"by": x.grouping.by, "blocks": [[names[j] for j in block] for block in x.blocks]}
+            for x in model.level_terms
+        ],
+        "autocorrelated": model.observation.autocorrelated,
         "params": _describe(model.template.params),
         "constants": dict(model.template.constants),
         "residual": model.observation.name,
@@ -92,7 +110,8 @@ def model_groups(model: Model, candidates: Mapping[str, Iterable[str]]) -> dict[
 
 def read_spec(groups: Mapping[str, xr.Dataset]) -> dict[str, Any]:
     """The stored choices, in the present format."""
-    spec = json.loads(groups["model"]["spec"].item())
+    spec: dict[str, Any] = {"grouped": [], "levels": [], "autocorrelated": False}
+    spec |= json.loads(groups["model"]["spec"].item())
     if spec.get("format", 1) == 1:
         # Its cells were fitted as they stand, -99 and - among them, so they are read so again.
         spec |= {"verbatim": True, "reader": {}, "alleles": "", "reasons": {}}
@@ -103,8 +122,10 @@ def read_data(groups: Mapping[str, xr.Dataset]) -> Data:
     """The stored data."""
     spec = read_spec(groups)
     records, *tables = whole = [unpack(groups[f"table_{at}"]) for at in range(spec["tables"])]
+    keyed: list[tuple[str | None, pd.DataFrame]] = [(None, each) for each in tables]
+    keyed += [(key, unpack(groups[f"grouped_{at}"])) for at, key in enumerate(spec["grouped"])]
     data = Data._of_records(
-        records, None if spec["events"] else spec["names"], tables, spec["verbatim"]
+        records, None if spec["events"] else spec["names"], keyed, spec["verbatim"]
     )
     unobserved = tuple(
         unpack(groups[name]) if (name := f"unobserved_{at}") in groups else table.iloc[:0]
@@ -116,14 +137,26 @@ def read_data(groups: Mapping[str, xr.Dataset]) -> Data:
     return data
 
 
+def _read_levels(groups: Mapping[str, xr.Dataset]) -> list[Level]:
+    levels = []
+    for at, each in enumerate(read_spec(groups)["levels"]):
+        kinship, params = None, [name for block in each["blocks"] for name in block]
+        if (stored := groups.get(f"kinship_{at}")) is not None:
+            labels = stored["label"].to_numpy()
+            kinship = pd.DataFrame(stored["value"].to_numpy(), labels, labels, copy=False)
+        levels.append(Level(each["by"], params, kinship=kinship, covariance=each["blocks"]))
+    return levels
+
+
 def rebuild(
-    spec: Mapping[str, Any],
+    groups: Mapping[str, xr.Dataset],
     data: Data,
     template: Template,
     residual: ObservationModel | None,
     priors: Mapping[str, Any] | None,
 ) -> Model:
     """The model, given the parts of it that are code. Only starts and random effects may differ."""
+    spec = read_spec(groups)
     if not isinstance(template, Template):
         raise ValueError(f"template must be a Template, not {type(template).__name__}.")
     if residual is None and not spec["gaussian"]:
@@ -136,7 +169,7 @@ def rebuild(
             for name, each in spec["residual_params"].items()
             if not each["estimate"]
         }
-        residual = Gaussian(spec["residual"], **held)
+        residual = Gaussian(spec["residual"], autocorrelated=spec["autocorrelated"], **held)
 
     def essence(params: Mapping[str, Any]) -> list[Any]:
         return [
@@ -169,6 +202,7 @@ def rebuild(
         candidates=spec["candidates"],
         residual=residual,
         covariance=spec["blocks"],
+        levels=_read_levels(groups),
         priors={
             key: value for key, value in (priors or {}).items() if key not in ("inclusion", "slab")
         },

@@ -20,6 +20,7 @@ from pmnlme.report.vpc import bin_numbers
 from pmnlme.runtime.arrays import Array
 
 _MOST_PAIRS = 6  # panels of random effects against covariates, unless the user names them
+_LAGS, _LONG = 10, 100
 
 
 def plot_diagnostics(
@@ -32,7 +33,9 @@ def plot_diagnostics(
     """Observed against predicted, weighted residuals, npde, and random effects against covariates.
 
     Orange lines are running means. Under the right model npde are standard normal: their
-    quantiles stay in the band, and the p-value in the title is not small.
+    quantiles stay in the band, and the p-value in the title is not small. The last panel has
+    the autocorrelation of a subject's residuals. If it starts above its band, try
+    ``Gaussian(kind, autocorrelated=True)``.
 
     Parameters
     ----------
@@ -60,7 +63,7 @@ def plot_diagnostics(
         "npde by prediction",
     ]
     titles += [f"npde: mean {errors.mean():.2f}, sd {errors.std():.2f}, p {p_value:.2g}"]
-    titles += [f"Random effect on {param}" for param, _, _ in pairs]
+    titles += [f"Random effect on {param}" for param, _, _ in pairs] + ["Residual autocorrelation"]
     canvas = Canvas(found, titles, 3, (3.5, 2.8), backend, figure_kwargs)
     response, time = str(data.names["response"]), str(data.names["time"])
     axes = [
@@ -77,10 +80,31 @@ def plot_diagnostics(
         _trend(panel, values[x], values[y])
         panel.label(*labels)
     _quantiles(canvas.panels[5], errors, p_value < 0.05)
-    for panel, (param, name, column) in zip(canvas.panels[6:], pairs, strict=True):
+    for panel, (param, name, column) in zip(canvas.panels[6:-1], pairs, strict=True):
         _against(panel, column, found["eta"].sel(param=param).to_numpy())
         panel.label(name, "eta")
+    # The npde of a long series are not decorrelated; its iwres lose little to the subject's fit.
+    kind = "npde" if data.rows.counts.max() < _LONG else "iwres"
+    _autocorrelation(canvas.panels[-1], values[kind], data.rows.subject, kind)
     return canvas.collection
+
+
+def _autocorrelation(panel: Panel, errors: Array, subject: Array, kind: str) -> None:
+    """The correlation of residuals that are some observations apart, and a band for none."""
+    errors, found = (errors - np.nanmean(errors)) / np.nanstd(errors), []
+    for lag in range(1, _LAGS + 1):
+        products = (errors[lag:] * errors[:-lag])[subject[lag:] == subject[:-lag]]
+        if (count := np.isfinite(products).sum()) >= 5:
+            found.append((lag, np.nanmean(products), ndtri(0.975) / np.sqrt(count)))
+    if found:
+        lags, correlation, limit = np.array(found).T
+        edges = np.column_stack([lags - 0.5, lags + 0.5]).ravel()
+        panel.band(edges, -limit.repeat(2), limit.repeat(2), GREY, 0.5)
+        panel.line(lags, correlation, BLUE, 1)
+        panel.points(lags, correlation, BLUE, 25, alpha=1)
+        panel.ticks("x", lags, [f"{lag:g}" for lag in lags])
+    panel.rule("y", 0)
+    panel.label("observations apart", f"correlation of {kind}")
 
 
 def _trend(panel: Panel, x: Array, y: Array) -> None:
@@ -107,11 +131,7 @@ def _pairs(
     found: xr.Dataset, data: Data, names: Sequence[str] | None
 ) -> list[tuple[str, str, pd.Series]]:
     """(parameter, covariate, its values) for each panel."""
-    tables = [
-        table
-        for table in (data.covariates.records, *data.covariates.tables)
-        if table.shape[1] <= 100
-    ]
+    tables = [table for table in data.covariates.every_table if table.shape[1] <= 100]
     others = [
         name
         for table in tables

@@ -1,0 +1,66 @@
+"""The tables of a result that has levels."""
+
+from typing import Any
+
+import pandas as pd
+
+from pmnlme.bayes.names import level_names
+from pmnlme.bayes.posterior import draws_of, flat, levels_of
+from pmnlme.likelihood.level_estimates import LevelEstimates, describe_draws
+from pmnlme.report.results import is_posterior, origin
+from pmnlme.selection.result import Selection
+
+_NONE = "This result has no levels. Give its model some, as in Model(levels=[Level(...)])."
+
+
+def group_effects(result: Any) -> pd.DataFrame:
+    """Each group's own effects on the working scale, indexed by (level, group, param).
+
+    From a fit these are the best linear unbiased predictions in the Gaussian approximation, with
+    their conditional standard deviations at the estimates and 95% intervals.
+
+    Parameters
+    ----------
+    result
+        A `Fit`, a `Selection` or a posterior, of a model with levels.
+    """
+    if not is_posterior(result):
+        return _of_fit(result).effects.copy()
+    posterior, tables = draws_of(result), []
+    for level, variable in levels_of(result).items():
+        labels = [posterior[dim].to_numpy() for dim in level_names(level)]
+        index = pd.MultiIndex.from_product([[level], *labels], names=["level", "group", "param"])
+        tables.append(describe_draws(flat(posterior, variable).reshape(-1, len(index)), index))
+    if not tables:
+        raise ValueError(_NONE)
+    return pd.concat(tables)
+
+
+def variance_shares(result: Any) -> pd.DataFrame:
+    """Each level's share of a parameter's variance, with a 95% interval, indexed by (param, level).
+
+    The variance is that of the random effects on the working scale, so it leaves out what the
+    covariates explain. A kinship's ``omega ** 2`` counts times the mean of its diagonal, and its
+    share is the parameter's genomic heritability.
+
+    Parameters
+    ----------
+    result
+        A `Fit`, a `Selection` or a posterior, of a model with levels.
+    """
+    if not is_posterior(result):
+        return _of_fit(result).shares.copy()
+    if not levels_of(result):
+        raise ValueError(_NONE)
+    posterior = draws_of(result)
+    (name,) = (str(x) for x, values in posterior.data_vars.items() if "component" in values.dims)
+    labels = [tuple(each.split(" | ", 1)) for each in posterior["component"].to_numpy()]
+    index = pd.MultiIndex.from_tuples(labels, names=["param", "level"])
+    return describe_draws(flat(posterior, name), index)
+
+
+def _of_fit(result: Any) -> LevelEstimates:
+    origin(result)
+    if (found := (result.best if isinstance(result, Selection) else result).levels) is None:
+        raise ValueError(_NONE)
+    return found
