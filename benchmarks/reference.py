@@ -1,7 +1,8 @@
 """Models of real and published data, with their maxima found by independent quadrature.
 
-The wheat data of Naveau et al., the examples of the R packages saemvs and nlmixr2data, and a
-simulated oral study are not part of this project. They are read from `FOLDER`.
+The wheat data of Naveau et al., the rice data of Campbell et al., the examples of the R packages
+saemvs and nlmixr2data, and a simulated oral study are not part of this project. They are read from
+`FOLDER`.
 """
 
 import os
@@ -45,7 +46,7 @@ def orange():
 
 def soybean(template=templates.logistic, **options):
     data = nl.Data(nl.load_data("soybean"), subject="Plot", time="Time", response="weight")
-    return nl.Model(template, data, residual="proportional", **options)
+    return nl.Model(template, data, **{"residual": "proportional"} | options)
 
 
 def soybean_search():
@@ -70,6 +71,37 @@ def wheat(*markers):
     candidates = None if markers else {"midpoint": tables[2].columns[1:]}
     return nl.Model(
         curve, data, covariates={"midpoint": [*COMPONENTS, *markers]}, candidates=candidates
+    )
+
+
+def wheat_with_kinship():
+    markers = pd.read_csv(FOLDER / "wheat_chr6A_markers.csv", index_col="variety")
+    level = nl.Level("variety", ["midpoint"], kinship=nl.kinship(markers))
+    return wheat().replace(covariates=None, candidates=None, levels=[level])
+
+
+def autocorrelated_soybean():
+    residual = nl.Gaussian("lognormal", autocorrelated=True)
+    return soybean(templates.logistic.replace(scale=COMMON), residual=residual)
+
+
+@nl.template(
+    size=nl.Param(100, "log"), rate=nl.Param(0.2, "log"), slow=nl.Param(0.03, "log", random=False)
+)
+def slowing_growth(day, size, rate, slow):
+    return size * pt.exp(rate / slow * (1 - pt.exp(-slow * (day - 10))))
+
+
+ACCESSIONS = (nl.Level("accession", ["size", "rate"]),)
+
+
+def rice(table=None, markers=None, levels=ACCESSIONS, **options):
+    table = pd.read_csv(FOLDER / "rice_growth.csv") if table is None else table
+    tables = None if markers is None else {"accession": markers}
+    data = nl.Data(table, subject="plant", time="day", response="area", covariates=tables)
+    terms = dict.fromkeys(["size", "rate"], ("experiment",))
+    return nl.Model(
+        slowing_growth, data, covariates=terms, residual="lognormal", levels=levels, **options
     )
 
 
@@ -142,4 +174,10 @@ MAXIMA = {
     "wheat, a rare marker": (lambda: wheat("cfn0321327"), -11620.22),
     "wheat, two rare markers": (lambda: wheat("cfn0321327", "cfn0825747"), -11609.81),
     "wheat, two markers": (lambda: wheat("cfn2854038", "cfn2854899"), -11613.29),
+}
+# The same, with how far below and above a fit may end. The last climb may have stopped short.
+LEVEL_MAXIMA = {
+    "rice": (rice, -95258.46, 0.2, 0.2),
+    "wheat, kinship": (wheat_with_kinship, -11628.54, 0.2, 0.2),
+    "soybean, autocorrelated": (autocorrelated_soybean, -361.78, 0.3, 0.7),
 }

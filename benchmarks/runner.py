@@ -3,6 +3,7 @@
 import argparse
 import json
 import multiprocessing
+import resource
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
@@ -43,6 +44,17 @@ def run(name: str, work: Callable[..., dict], jobs: Iterable[dict], workers: int
                 flush=True,
             )
     return pd.DataFrame([job | done[key] for key, job in wanted.items()])
+
+
+def _with_peak(work: Callable[..., dict], *args: object) -> dict:
+    found, whose = work(*args), (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    return found | {"peak GB": max(resource.getrusage(who).ru_maxrss for who in whose) / 1e6}
+
+
+def alone(work: Callable[..., dict], *args: object) -> dict:
+    """One job's result and peak memory, from a process of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_with_peak, work, *args).result()
 
 
 def percent(hits: pd.Series) -> str:

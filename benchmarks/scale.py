@@ -1,16 +1,13 @@
 """Whole genomes, many subjects, clusters and a joint search: time, memory and results."""
 
-import multiprocessing
-import resource
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pandas as pd
 
 import pmnlme as nl
 from benchmarks.designs import logistic_design, oral_model, oral_table
-from benchmarks.runner import options, run, show
+from benchmarks.runner import alone, options, run, show
 from benchmarks.speed import seconds
 from examples import amikacin_like
 from examples.select_markers import simulate_trial, trial_model
@@ -23,7 +20,6 @@ def chromosomes(markers):
 
 
 def one_genome(count, verb):
-    """Run in a process of its own, so that the peak memory is this job's."""
     nl.fit(trial_model(*simulate_trial(count=10)[:2]), **QUIET)
     scores, markers, true = simulate_trial(7, count=count)
     began = time.perf_counter()
@@ -33,27 +29,12 @@ def one_genome(count, verb):
     nearest = np.abs(np.corrcoef(markers[true].T, markers[chosen].T)[: len(true), len(true) :]).max(
         axis=1
     )
-    peak = max(
-        resource.getrusage(who).ru_maxrss
-        for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    )
-    return {
-        "s": took,
-        "peak GB": peak / 1e6,
-        "chosen": len(chosen),
-        "least r to a planted marker": nearest.min(),
-    }
+    return {"s": took, "chosen": len(chosen), "least r to a planted marker": nearest.min()}
 
 
 def genome(_):
     jobs = [(26_189, "select"), (260_000, "select"), (25_000, "sample")]
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        rows = {
-            f"{verb}, {count}": pool.submit(one_genome, count, verb).result()
-            for count, verb in jobs
-        }
+    rows = {f"{verb}, {count}": alone(one_genome, count, verb) for count, verb in jobs}
     show("220 varieties, 18 days, 3 planted markers", pd.DataFrame(rows).T.rename_axis("markers"))
 
 

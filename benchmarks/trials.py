@@ -1,7 +1,10 @@
 """Simulated trials with levels, and the dense closed form of the linear ones."""
 
+from itertools import product
+
 import numpy as np
 import pandas as pd
+from scipy import special, stats
 from scipy.linalg import cho_factor, cho_solve
 
 import pmnlme as nl
@@ -38,21 +41,97 @@ def root(kinship):
     return vectors * np.sqrt(values.clip(min=0))
 
 
-def nested_growth(seed, families=30, plants=4, times=range(2, 40, 4)):
-    """Logistic curves of plants in families, half of which are treated."""
-    rng, times = np.random.default_rng(seed), np.asarray(times, float)
+def nested_growth(seed, families=30, plants=4, keep=10):
+    """Logistic curves of plants in families, half of them treated. Each `keep`s some of 10 times."""
+    rng, times = np.random.default_rng(seed), np.arange(2.0, 40, 4)
     family = np.arange(families).repeat(plants)
     phi = np.log([100, 20]) + rng.normal(0, (0.2, 0.1), (families, 2))[family]
     phi += rng.normal(0, (0.12, 0.08), phi.shape) + np.outer(family % 2, [0.15, 0])
     top, middle = np.exp(phi).T[..., None]
     y = top / (1 + np.exp((middle - times) / 4)) + rng.normal(0, 3, (len(family), len(times)))
     table = long_table(times, y).assign(family=family.repeat(len(times)))
+    table = table[rng.random(y.shape).argsort(axis=1).ravel() < keep]
     return nl.Model(
         GROWTH,
         as_data(table.assign(treated=table["family"] % 2)),
         covariates={"asymptote": ["treated"]},
         levels=[nl.Level("family", ["asymptote", "midpoint"])],
     )
+
+
+def importance_loglik(table, values, draws=200_000):
+    """The log-likelihood of `nested_growth` and its error, by sampling each family's plants at once.
+
+    The proposal is a Student t, which takes its moments from rounds of sampling with tempered data.
+    """
+    rng, total, variance = np.random.default_rng(0), 0.0, 0.0
+    own, shared = (
+        np.diag([values[f"omega[{name}{level}]"] ** 2 for name in ("asymptote", "midpoint")])
+        for level in ("", " | family")
+    )
+    for _, rows in table.groupby("family"):
+        plant, plants = pd.factorize(rows["id"])
+        time, y, count = rows["time"].to_numpy(), rows["y"].to_numpy(), len(plants)
+        mean = np.log([values["asymptote"], values["midpoint"]])
+        mean[0] += values["beta[asymptote, treated]"] * rows["treated"].iloc[0]
+        covariance = np.kron(np.eye(count), own) + np.kron(np.ones((count, count)), shared)
+        prior = stats.multivariate_normal(np.tile(mean, count), covariance)
+        centre = prior.mean
+        for power in (0.02, 0.1, 0.3, 1, 1, None):
+            proposal = stats.multivariate_t(centre, covariance, df=8)
+            phi = proposal.rvs(draws // 10 if power else draws, rng)
+            top, middle = np.exp(phi[:, 2 * plant]), np.exp(phi[:, 2 * plant + 1])
+            curve = top * special.expit((time - middle) / values["scale"])
+            loglik = stats.norm.logpdf(y, curve, values["sigma_add"]).sum(axis=1)
+            weights = (power or 1) * loglik + prior.logpdf(phi) - proposal.logpdf(phi)
+            shares = special.softmax(weights)
+            centre, covariance = shares @ phi, np.cov(phi.T, aweights=shares)
+        total += special.logsumexp(weights) - np.log(draws)
+        variance += shares @ shares - 1 / draws
+    return total, np.sqrt(variance)
+
+
+def enumerable_trial(seed, lines=40, plants=2):
+    """Random intercepts with a kinship and ten candidates, and their exact inclusion probabilities.
+
+    All is normal given the support and the two standard deviations, which are summed over a grid.
+    """
+    import pymc as pm
+
+    rng, times, slab = np.random.default_rng(seed), np.arange(3.0), 0.6
+    markers = related_markers(rng, lines)
+    kinship, line_of = nl.kinship(markers), np.arange(lines).repeat(plants)
+    x = markers.iloc[:, :10].assign(m1=markers["m0"] + rng.normal(0, 0.4, lines))
+    genetic = x.to_numpy()[:, [0, 2, 5]] @ [0.7, 0.6, 0.5] + root(kinship) @ rng.normal(
+        0, 0.6, lines
+    )
+    a = genetic[line_of] + rng.normal(0, 0.5, len(line_of))
+    y = a[:, None] + times + rng.normal(0, 1, (len(a), 3))
+    table = long_table(times, y).assign(line=markers.index[line_of].repeat(3))
+    model = nl.Model(
+        line.replace(a=nl.Param(1, prior=pm.Normal.dist(0, 2)), b=1),
+        as_data(table, {"line": x}),
+        candidates={"a": x.columns},
+        residual=nl.Gaussian("additive", sigma_add=1.0),
+        levels=[nl.Level("line", ["a"], kinship=kinship)],
+        priors={"omega": pm.HalfNormal.dist(1), "slab": slab, "inclusion": (1, 3)},
+    )
+    # The lines' means and the plants' deviations from them are independent.
+    z, means = (x / x.std(ddof=0)).to_numpy(), (y - times).mean(axis=1).reshape(lines, plants)
+    supports, grid = np.array(list(product([0, 1], repeat=10))), np.arange(0.02, 2.5, 0.04)
+    noise, weights = grid**2 + 1 / 3, []
+    within = (
+        -((means.var(axis=1).sum() * plants) / noise + lines * (plants - 1) * np.log(noise)) / 2
+    )
+    for support in supports:
+        known = 4 + slab * (z * support) @ z.T
+        values, vectors = np.linalg.eigh(known + grid[:, None, None] ** 2 * kinship.to_numpy())
+        variance = values + noise[:, None, None] / plants
+        squares = (means.mean(axis=1) @ vectors) ** 2
+        loglik = within[:, None] - (squares / variance + np.log(variance)).sum(axis=2) / 2
+        prior = special.betaln(1 + support.sum(), 13 - support.sum())
+        weights.append(special.logsumexp(loglik - np.add.outer(grid**2, grid**2) / 2) + prior)
+    return model, special.softmax(weights) @ supports
 
 
 def linear_trial(seed, lines=20, plants=3, tau=0.0):

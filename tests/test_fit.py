@@ -264,9 +264,9 @@ def test_censoring_on_both_sides_and_intervals():
 
 
 def test_hybrid_bic_matches_pharmpy():
-    assert criteria(-586.2760563 / 2, np.arange(6) < 5, 59, 155)["bic_hybrid"] == pytest.approx(
-        611.7071686, abs=1e-6
-    )
+    assert criteria(-586.2760563 / 2, np.array([59] * 5 + [155]), 59, 155)[
+        "bic_hybrid"
+    ] == pytest.approx(611.7071686, abs=1e-6)
 
 
 def test_a_covariate_is_charged_by_its_parameter():

@@ -25,7 +25,7 @@ def test_labelled_values_are_read_whatever_the_order_of_the_factor(order):
     population = PopulationModel(params, offset, [Effects(1, ["x"], x)], ((0, 2, 3),))
     other, omega = population.reordered([np.array(order)]), root @ root.T * population.pattern
     theta = other.pack(population.standardise(np.arange(5.0)), omega)
-    coef, chol = population.read(pd.DataFrame([theta], columns=other.theta_labels).iloc[:, ::-1])
+    coef, (chol,) = population.read(pd.DataFrame([theta], columns=other.theta_labels).iloc[:, ::-1])
     np.testing.assert_allclose(chol[0] @ chol[0].T, omega)
     exact = offset + np.arange(4) + x * [0, 4, 0, 0]
     np.testing.assert_allclose(population.mean(coef)[0], exact)

@@ -130,7 +130,7 @@ class Builder:
             scaled = pm.Normal(self.name("beta_scaled"), 0, self._number(unit))
         places, values = [], []
         for at in population.where("typical", "beta"):
-            label, kind, (j,) = population.quantities[at]
+            label, kind, (j,), _ = population.quantities[at]
             if kind == "typical" and stated[at]:
                 places.append(Coefficient(label, natural=population.params[label]))
                 values.append(population.params[label].symbolic_working(self._given(label, label)))

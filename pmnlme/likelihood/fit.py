@@ -156,7 +156,7 @@ def _with_held(model: Model, table: pd.DataFrame) -> pd.DataFrame:
     """Add the held values, and order the rows: typical values, effects, Omega, residual."""
     held = model.held_values
     others = [label for label in dict.fromkeys([*table.index, *held]) if label not in model.params]
-    others.sort(key=lambda label: not label.startswith("beta["))
+    others.sort(key=lambda x: () if x.startswith("beta[") else (" | " in x, x.startswith("corr[")))
     table = table.reindex([*model.template.params, *others, *model.observation.params])
     table.loc[list(held), "estimate"] = np.array(list(held.values()), dtype=float)
     return table

@@ -1,0 +1,132 @@
+"""Prediction, simulation, plots and files of models with levels or autocorrelated errors."""
+
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pmnlme as nl
+from benchmarks.designs import line
+from benchmarks.trials import dense_moments, linear_model, linear_trial
+from tests.helpers import QUIET, estimates, fit
+
+TABLE, MARKERS = linear_trial(1)
+KINSHIP = nl.kinship(MARKERS)
+LEVELS = [nl.Level("line", ["b"]), nl.Level("line", ["a"], kinship=KINSHIP), nl.Level("tray", "a")]
+AUTOCORRELATED = nl.Gaussian("additive", autocorrelated=True)
+# A fitted plant, and new plants of a fitted line, of one that only the kinship has, in a new tray.
+NEW = pd.DataFrame(
+    {
+        "id": [0, 100, 101, 102],
+        "line": ["L0", "L7", "L22", "L7"],
+        "tray": [TABLE["tray"].iloc[0], 1, 2, 99],
+        "x": [TABLE["x"].iloc[0], 0.5, -1, 0],
+        "time": [6.0, 1, 2, 3],
+    }
+)
+
+
+@cache
+def fitted():
+    return fit(linear_model(TABLE, LEVELS, tables={"line": MARKERS}))
+
+
+def dense_prediction(seen, new):
+    """The mean and standard deviation of the curve at `new`, given the responses `seen`."""
+    values, count = estimates(fitted()), len(seen)
+    mean, covariance = dense_moments(pd.concat([seen, new]), LEVELS, values.to_dict())
+    signal = dense_moments(pd.concat([seen, new]), LEVELS, {**values, "sigma_add": 0})[1]
+    weights = np.linalg.solve(covariance[:count, :count], signal[:count, count:]).T
+    left = np.diag(signal[count:, count:] - weights @ signal[:count, count:])
+    return mean[count:] + weights @ (seen["y"] - mean[:count]), np.sqrt(left)
+
+
+def test_individual_predictions_use_every_level_that_is_known():
+    found = nl.predict(fitted(), NEW, level="individual", draws=4000, **QUIET)
+    mean, sd = dense_prediction(TABLE, NEW)
+    np.testing.assert_allclose(found["estimate"], mean, atol=5e-3)
+    # The intervals also carry the uncertainty of the estimates.
+    assert ((found["upper"] - found["lower"]) / (3.92 * sd)).between(0.93, 1.25).all()
+    values, typical = estimates(fitted()), nl.predict(fitted(), NEW, interval=None)
+    np.testing.assert_allclose(
+        typical["estimate"], dense_moments(NEW, LEVELS, values.to_dict())[0], rtol=1e-9
+    )
+
+
+@pytest.mark.parametrize("row", range(len(NEW)))
+def test_a_new_response_informs_its_subject(row):
+    new = NEW.iloc[[row]]
+    seen = new.assign(time=5.0, y=15.0)
+    found = nl.predict(fitted(), seen, times=new["time"], level="individual", interval=None)
+    mean, sd = dense_prediction(pd.concat([TABLE, seen]), new)
+    assert found["estimate"].item() == pytest.approx(mean.item(), abs=0.15 * sd.item())
+
+
+def test_a_label_that_is_unknown_or_not_given_has_no_effect():
+    stranger = pd.DataFrame({"line": ["other"], "tray": [99], "x": [1.0]})
+    typical = nl.predict(fitted(), stranger, times=[2], interval=None)["estimate"].item()
+    for table in (stranger, stranger[["x"]]):
+        own = nl.predict(fitted(), table, times=[2], level="individual", interval=None)
+        assert own["estimate"].item() == pytest.approx(typical)
+
+
+@pytest.mark.parametrize("new", [False, True], ids=["the fitted design", "a new one"])
+def test_simulations_have_the_dense_covariance(new):
+    table = TABLE[TABLE["id"] < 12]
+    table = table.assign(line=table["line"].replace({"L1": "L21", "L2": "L23"})) if new else table
+    model = linear_model(TABLE if new else table, LEVELS, residual=AUTOCORRELATED)
+    values = {**estimates(fitted()), "autocorrelation_time": 1.5}
+    drawn = nl.simulate(model, table if new else None, params=values, replicates=6000, **QUIET)
+    y, (mean, covariance) = (
+        drawn["y"].to_numpy().reshape(6000, -1),
+        dense_moments(table, LEVELS, values),
+    )
+    # Whitening shows an error in the small residual part as clearly as one in the groups'.
+    white = np.linalg.solve(np.linalg.cholesky(covariance), (y - mean).T)
+    np.testing.assert_allclose(white @ white.T / 6000, np.eye(len(mean)), atol=0.07)
+
+
+def test_a_simulation_needs_the_groups_of_new_subjects():
+    with pytest.raises(ValueError, match="need the column 'tray'"):
+        nl.simulate(fitted(), NEW.drop(columns="tray"))
+
+
+def test_residuals_are_standard_and_show_autocorrelation_only_if_it_is_left_out():
+    table, levels = linear_trial(5, lines=100, tau=2.0)[0], [nl.Level("line", ["a", "b"])]
+    right = fit(linear_model(table, levels, residual=AUTOCORRELATED))
+    found = nl.residuals(right).join(table["line"])
+    assert abs(found["npde"].mean()) < 0.1 and found["npde"].std() == pytest.approx(1, abs=0.06)
+    totals = found.groupby("line")["npde"].agg(lambda each: each.sum() / len(each) ** 0.5)
+    assert totals.std() == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize("name", ["fit", "diagnostics", "vpc", "convergence", "data"])
+def test_plots_draw(name, tmp_path):
+    getattr(nl, f"plot_{name}")(fitted()).savefig(tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").stat().st_size > 10_000
+
+
+def test_a_file_keeps_the_levels(tmp_path):
+    nl.save(fitted(), tmp_path / "fit.nc")
+    bare, whole = nl.load(tmp_path / "fit.nc"), nl.load(tmp_path / "fit.nc", template=line)
+    for table in (nl.summary, nl.group_effects, nl.variance_shares, nl.residuals):
+        pd.testing.assert_frame_equal(table(bare), table(fitted()), check_index_type=False)
+    pd.testing.assert_frame_equal(
+        *(nl.predict(each, NEW, level="individual", **QUIET) for each in (whole, fitted()))
+    )
+    assert fit(whole.model).loglik == pytest.approx(fitted().loglik, abs=0.01)
+    nl.save(bare, tmp_path / "again.nc")
+    assert nl.load(tmp_path / "again.nc", template=line).model.levels[1].kinship.equals(KINSHIP)
+
+
+def test_a_file_keeps_the_autocorrelation(tmp_path):
+    result = fit(linear_model(linear_trial(2, tau=1.0)[0], [], residual=AUTOCORRELATED))
+    nl.save(result, tmp_path / "fit.nc")
+    again = nl.load(tmp_path / "fit.nc", template=line)
+    assert fit(again.model).loglik == pytest.approx(result.loglik, abs=0.01)
+
+
+def test_the_tables_of_levels_need_levels():
+    with pytest.raises(ValueError, match="no levels"):
+        nl.group_effects(fit(linear_model(TABLE, [])))
