@@ -70,7 +70,7 @@ def peers(_):
             data = as_data(pd.read_csv(Path(folder) / f"{name}.csv"))
             result = fit(nl.Model(template, data, **more))
             table = nl.summary(result)
-            apart = (table["estimate"] - own.drop(["loglik", "se"])) / table["se"]
+            apart = (table["estimate"] - own.drop(["loglik", "se"])) / table["se"].fillna(1)
             rows[name] = {
                 "loglik": f"{result.loglik:.3f}",
                 "the peer's": f"{own['loglik']:.3f}",
@@ -164,7 +164,6 @@ def prediction(given):
             columns = pd.MultiIndex.from_product([["pmnlme", "GBLUP"], truth.columns])
             found.append(pd.DataFrame(np.transpose([*ours, *theirs]), unseen, columns))
         rows.append(pd.concat(found).apply(lambda x: x.corr(truth[x.name[1]])))
-    print(pd.DataFrame(rows).to_string())
     show(
         "Correlation with unseen accessions", pd.DataFrame(rows).mean().unstack().rename_axis("by")
     )

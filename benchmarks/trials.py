@@ -42,7 +42,7 @@ def root(kinship):
 
 
 def nested_growth(seed, families=30, plants=4, keep=10):
-    """Logistic curves of plants in families, half of them treated. Each `keep`s some of 10 times."""
+    """Logistic curves of plants in families, half of them treated, each seen `keep` times."""
     rng, times = np.random.default_rng(seed), np.arange(2.0, 40, 4)
     family = np.arange(families).repeat(plants)
     phi = np.log([100, 20]) + rng.normal(0, (0.2, 0.1), (families, 2))[family]
@@ -60,7 +60,7 @@ def nested_growth(seed, families=30, plants=4, keep=10):
 
 
 def importance_loglik(table, values, draws=200_000):
-    """The log-likelihood of `nested_growth` and its error, by sampling each family's plants at once.
+    """The log-likelihood of `nested_growth` and its error, by sampling each family at once.
 
     The proposal is a Student t, which takes its moments from rounds of sampling with tempered data.
     """

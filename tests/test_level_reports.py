@@ -63,6 +63,13 @@ def test_a_new_response_informs_its_subject(row):
     assert found["estimate"].item() == pytest.approx(mean.item(), abs=0.15 * sd.item())
 
 
+def test_rows_with_no_subject_are_answered_in_their_order():
+    new = pd.DataFrame({"line": MARKERS.index[::-1], "tray": 1, "x": 0.0, "id": range(100, 125)})
+    found = nl.predict(fitted(), new.drop(columns="id"), times=[2], level="individual", **QUIET)
+    expected = dense_prediction(TABLE, new.assign(time=2.0))[0]
+    np.testing.assert_allclose(found["estimate"], expected, atol=5e-3)
+
+
 def test_a_label_that_is_unknown_or_not_given_has_no_effect():
     stranger = pd.DataFrame({"line": ["other"], "tray": [99], "x": [1.0]})
     typical = nl.predict(fitted(), stranger, times=[2], interval=None)["estimate"].item()
@@ -92,7 +99,7 @@ def test_a_simulation_needs_the_groups_of_new_subjects():
         nl.simulate(fitted(), NEW.drop(columns="tray"))
 
 
-def test_residuals_are_standard_and_show_autocorrelation_only_if_it_is_left_out():
+def test_npde_are_standard_and_independent_within_groups():
     table, levels = linear_trial(5, lines=100, tau=2.0)[0], [nl.Level("line", ["a", "b"])]
     right = fit(linear_model(table, levels, residual=AUTOCORRELATED))
     found = nl.residuals(right).join(table["line"])

@@ -36,6 +36,7 @@ class Request:
     asked: Array
     index: pd.Index
     shown: pd.DataFrame
+    labelled: bool = True  # whether the subjects' labels are the user's
 
     @classmethod
     def from_data(cls, new: Data, old: Data, wanted: Sequence[str]) -> Self:
@@ -90,7 +91,7 @@ class Request:
         table = _with_index(table, [*spelt, *old.reader.columns], subject)
         renamed = {fold(name) for name in old.reader.rename(table).columns.tolist()}
         dosed = old.events and "amt" in renamed
-        if fold(subject) not in renamed:
+        if not (labelled := fold(subject) in renamed):
             apart = not timed and not dosed
             table[subject] = [f"new {at + 1}" for at in table.index] if apart else "new"
             for name in () if apart else filter(table.__contains__, groups):
@@ -122,7 +123,8 @@ class Request:
             asked = events.samples
         table[response] = events.response if old.events else to_numbers(table[response])
         names = {**old.names} | ({} if old.names["censored"] in table else {"censored": None})
-        request = cls(table, [], names, old.events, np.flatnonzero(asked), index[asked], shown)
+        rows = np.flatnonzero(asked)
+        request = cls(table, [], names, old.events, rows, index[rows], shown, labelled)
         return request._narrowed(old, wanted, alleles)
 
     def _narrowed(self, old: Data, wanted: Sequence[str], alleles: str) -> Self:

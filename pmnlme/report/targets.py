@@ -211,7 +211,11 @@ def _samples(request: Request, given: Timeline, times: Array | None, subjects: i
         return given.take(rows).assign(asked=np.arange(len(rows)), made=False)
     grid = given.assign(time=np.nan_to_num(given["time"])).at(times, subjects)
     measured = given.take(~np.isnan(given["response"])).assign(asked=-1, made=False)
-    return Timeline.join([grid.assign(asked=np.arange(len(grid.table)), made=True), measured])
+    asked = np.arange(len(grid.table))
+    if not request.labelled:  # the answer follows the table, though "new 10" sorts before "new 2"
+        first = pd.Series(given["source"]).groupby(given["subject"]).min().to_numpy()
+        asked = np.argsort(np.argsort(first[grid["subject"]], kind="stable"))
+    return Timeline.join([grid.assign(asked=asked, made=True), measured])
 
 
 def _with_doses(
