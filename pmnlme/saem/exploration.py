@@ -98,4 +98,7 @@ def explore(model: Model, rng: np.random.Generator) -> Starts:
     loglik = pooled.loglik(starts.points.T)
     hopeful = loglik >= loglik.max() - _HOPELESS * len(pooled.rows.time)
     hopeful[-1] |= starts.shift is not None
+    if model.template.starter is not None and not hopeful[0]:
+        # Starts that miss the data are no statement about the order of the rates.
+        starts = replace(starts, preferred=starts.points[-1])
     return replace(starts, points=starts.points[hopeful])
