@@ -4,6 +4,7 @@ import io
 import subprocess
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -141,7 +142,8 @@ def prediction(given):
     """Five folds of the rice accessions. The truth is an accession's mean of its plants' values."""
     table = pd.read_csv(reference.FOLDER / "rice_growth.csv")
     kinship = nl.kinship(nl.read_plink(reference.FOLDER / "rice"))
-    levels = [*reference.ACCESSIONS, nl.Level("accession", ["size", "rate"], kinship=kinship)]
+    related = nl.Level("accession", ["size", "rate"], kinship=kinship, covariance="full")
+    levels = [replace(reference.ACCESSIONS[0], covariance="full"), related]
     plants, slow = table.groupby("plant")[["accession", "experiment"]].first(), 0.0285
     table["clock"] = (1 - np.exp(-slow * (table["day"] - 10))) / slow
     lines = table.groupby("plant").apply(lambda x: np.polyfit(x["clock"], np.log(x["area"]), 1))
@@ -151,7 +153,8 @@ def prediction(given):
     for seed in given.seeds[:3]:
         folds, found = np.random.default_rng(seed).permutation(len(truth)) % 5, []
         for unseen in (truth.index[folds == at] for at in range(5)):
-            result = fit(reference.rice(table[~table["accession"].isin(unseen)], levels=levels))
+            seen = table[~table["accession"].isin(unseen)]
+            result = fit(reference.rice(seen, levels=levels, covariance="full"))
             new = pd.DataFrame({"accession": unseen, "experiment": "E1"})
             at = [
                 np.log(nl.predict(result, new, times=[10, 11], level=x, interval=None)["estimate"])

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import pmnlme as nl
-from benchmarks.designs import line
+from benchmarks.designs import as_data, line, long_table
 from benchmarks.trials import dense_moments, linear_model, linear_trial
 from tests.helpers import QUIET, estimates, fit
 
@@ -70,12 +70,51 @@ def test_rows_with_no_subject_are_answered_in_their_order():
     np.testing.assert_allclose(found["estimate"], expected, atol=5e-3)
 
 
+def test_genotypes_to_predict_are_of_groups_and_not_of_subjects():
+    numbered = MARKERS.set_axis(pd.Index(range(25), name="subject"))
+    table = TABLE.assign(line=TABLE["line"].str[1:].astype(int))
+    levels = [nl.Level("line", "a", kinship=nl.kinship(numbered))]
+    for tables in (None, {"line": numbered}):
+        result = fit(linear_model(table, levels, tables=tables, covariates=None))
+        found, expected = (
+            nl.predict(result, new, times=[0], level="individual", interval=None)["estimate"]
+            for new in (numbered.loc[[21, 22]], pd.DataFrame({"line": [21, 22]}))
+        )
+        assert found.tolist() == expected.tolist() and found.std() > 0
+
+
+def test_a_new_response_joins_the_autocorrelated_series_of_its_subject():
+    table = linear_trial(2, tau=1.0)[0]
+    result, own = fit(linear_model(table, [], residual=AUTOCORRELATED)), table[table["id"] == 3]
+    seen = own.iloc[-1:].assign(time=own["time"].max() + 0.1, y=own["y"].iloc[-1] + 1)
+    found, expected = (
+        nl.predict(result, new, times=[6], level="individual", interval=None)["estimate"].item()
+        for new in (seen, pd.concat([own, seen]).assign(id=999))
+    )
+    assert found == pytest.approx(expected, abs=1e-3)
+    with pytest.raises(ValueError, match="another observation at this time"):
+        nl.predict(result, pd.concat([seen, seen]).assign(id=999), level="individual")
+
+
 def test_a_label_that_is_unknown_or_not_given_has_no_effect():
     stranger = pd.DataFrame({"line": ["other"], "tray": [99], "x": [1.0]})
     typical = nl.predict(fitted(), stranger, times=[2], interval=None)["estimate"].item()
-    for table in (stranger, stranger[["x"]]):
-        own = nl.predict(fitted(), table, times=[2], level="individual", interval=None)
+    options = {"times": [2], "level": "individual", "interval": None}
+    with pytest.warns(UserWarning, match="need the column 'line'"):
+        unlabelled = nl.predict(fitted(), stranger[["x"]], **options)
+    for own in (unlabelled, nl.predict(fitted(), stranger, **options)):
         assert own["estimate"].item() == pytest.approx(typical)
+    one, other = (nl.predict(fitted(), stranger.assign(tray=x), **options) for x in (1, "001"))
+    assert one["estimate"].item() == other["estimate"].item() != typical
+    with pytest.raises(ValueError, match="fitted with another line"):
+        nl.predict(fitted(), stranger.assign(id=0), **options)
+
+
+def test_npde_of_long_series_are_nearly_independent():
+    rng, times = np.random.default_rng(0), np.linspace(0, 10, 700)
+    y = rng.normal(3, 2, (12, 1)) + rng.normal(2, 0.5, (12, 1)) * times + rng.normal(size=(12, 700))
+    npde = nl.residuals(fit(nl.Model(line, as_data(long_table(times, y)))))["npde"]
+    assert abs(npde.autocorr()) < 0.05 and npde.std() == pytest.approx(1, abs=0.03)
 
 
 @pytest.mark.parametrize("new", [False, True], ids=["the fitted design", "a new one"])

@@ -46,6 +46,30 @@ def test_markers_by_group_give_what_their_copies_give(levels):
     assert one.criterion == pytest.approx(other.criterion, abs=0.05)
 
 
+def test_a_kinship_can_explain_every_marker_away():
+    for seed in range(4):
+        table, markers = linear_trial(seed, lines=60)
+        options = {"tables": {"line": markers}, "candidates": {"a": markers.columns}}
+        levels = [nl.Level("line", "a", kinship=nl.kinship(markers)), nl.Level("line", "a")]
+        assert len(nl.select(linear_model(table, levels, **options), **QUIET).selected["a"]) < 2
+
+
+def test_candidates_of_a_few_groups_mix_with_those_of_subjects():
+    sites = pd.DataFrame({"altitude": [1.0, 4, 2, 8, 5, 7]}, pd.Index(range(6), name="tray"))
+    noise = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 5))).add_prefix("z")
+    table = TABLE.assign(y=TABLE["y"] + 3 * sites["altitude"].to_numpy()[TABLE["tray"]])
+    options = {"tables": {"tray": sites, "id": noise}, "covariates": {"a": noise.columns}}
+    for terms in (["altitude"], ["x > 0", "altitude", "I(altitude > 6)"]):
+        model = linear_model(table, [], candidates={"a": terms}, **options)
+        assert "altitude" in nl.stepwise(model, **QUIET).selected["a"]
+        design, plants = model.candidate_designs["a"], table.groupby("id").first()
+        assert len(design.values) <= 12 and list(design.terms) == terms
+    altitude = sites["altitude"].to_numpy()[plants["tray"]]
+    np.testing.assert_array_equal(
+        design.by_subject(slice(None)).T, [plants["x"] > 0, altitude, altitude > 6]
+    )
+
+
 def test_scan_and_stepwise_keep_the_levels():
     groups = pd.Series(np.arange(200) // 50, MARKERS.columns)
     scanned = nl.scan(searched(), groups, **QUIET)

@@ -1,5 +1,6 @@
 """Fits with groups, kinships and autocorrelated errors."""
 
+import pickle
 from functools import cache
 
 import numpy as np
@@ -10,7 +11,7 @@ from scipy import optimize, stats
 
 import pmnlme as nl
 from benchmarks import reference
-from benchmarks.designs import line
+from benchmarks.designs import line, long_table
 from benchmarks.trials import (
     dense_errors,
     dense_loglik,
@@ -19,6 +20,7 @@ from benchmarks.trials import (
     linear_model,
     linear_trial,
     nested_growth,
+    related_markers,
 )
 from tests.helpers import QUIET, estimates, fit
 
@@ -94,7 +96,12 @@ def test_group_effects_are_the_best_linear_predictions():
     )
     prior = values["omega[a | kinship]"] ** 2 * KINSHIP.loc[lines, lines]
     left = np.diag(prior - between @ np.linalg.solve(covariance, between.T))
-    np.testing.assert_allclose(own["se"], np.sqrt(left), rtol=2e-3)
+    design = np.column_stack([TABLE["x"] ** 0, TABLE["time"], TABLE["x"]])
+    weighted = np.linalg.solve(covariance, design)
+    left = left + np.diag(
+        between @ weighted @ np.linalg.solve(design.T @ weighted, (between @ weighted).T)
+    )
+    np.testing.assert_allclose(own["se"], np.sqrt(left), rtol=0.01)
 
 
 def test_shares_add_up_and_do_not_depend_on_the_scale_of_a_kinship():
@@ -114,6 +121,23 @@ def test_shares_add_up_and_do_not_depend_on_the_scale_of_a_kinship():
     np.testing.assert_allclose(nl.variance_shares(other), shares, atol=0.01)
 
 
+def test_intervals_in_a_balanced_trial_are_those_of_the_analysis_of_variance():
+    rng, times = np.random.default_rng(0), np.arange(3.0)
+    a = (rng.normal(5, 2, (6, 1)) + rng.normal(0, 0.5, (6, 10))).reshape(-1, 1)
+    table = long_table(times, a + times + rng.normal(0, 0.5, (60, 3)))
+    table["site"] = table["id"] // 10
+    model = linear_model(table, [nl.Level("site", "a")], line.replace(b=1), covariates=None)
+    found, means = (
+        nl.summary(fit(model)),
+        (table["y"] - table["time"]).groupby(table["site"]).mean(),
+    )
+    exact = stats.t.interval(0.95, 5, means.mean(), means.sem())
+    np.testing.assert_allclose(found.loc["a", ["lower", "upper"]], exact, rtol=0.01)
+    noise = means.var(ddof=0) - found.loc["omega[a | site]", "estimate"] ** 2
+    exact = np.sqrt(5 * means.var() / stats.chi2.ppf([0.975, 0.025], 5) - noise)
+    np.testing.assert_allclose(found.loc["omega[a | site]", ["lower", "upper"]], exact, rtol=0.02)
+
+
 def test_the_order_of_rows_levels_and_labels_does_not_matter():
     shuffled = KINSHIP.sample(frac=1, random_state=1).T.sample(frac=1, random_state=2)
     levels = [TRAY, nl.Level("line", ["a"], kinship=shuffled), nl.Level("line", ["b"])]
@@ -129,7 +153,9 @@ def test_a_singular_kinship_of_clones_is_a_plain_level():
     one = fit(linear_model(TABLE, [nl.Level("id", ["a"], kinship=clones * 1.0)]))
     other = fit(linear_model(TABLE, [nl.Level("line", ["a"])]))
     assert one.loglik == pytest.approx(other.loglik, abs=0.01)
-    np.testing.assert_allclose(nl.summary(one), nl.summary(other), rtol=0.02)
+    np.testing.assert_allclose(
+        *(nl.summary(x)[["estimate", "se"]] for x in (one, other)), rtol=0.01
+    )
 
 
 def test_a_level_that_is_not_there_collapses_and_is_not_significant():
@@ -241,6 +267,19 @@ def test_a_level_that_cannot_be_estimated_is_refused(levels, message):
     table = TABLE.assign(site="A", pot=TABLE["id"] + 100, alias="x" + TABLE["line"])
     with pytest.raises(ValueError, match=message):
         linear_model(table.assign(gappy=TABLE["tray"].where(TABLE["id"] > 0)), levels)
+
+
+def test_a_large_singular_kinship_may_be_rounded_and_pickled():
+    kinship = nl.kinship(related_markers(np.random.default_rng(0), 600, 200)).round(4)
+    stored = pickle.dumps(nl.Level("line", "a", kinship=kinship))
+    assert len(stored) < 1.1 * kinship.to_numpy().nbytes
+    np.testing.assert_array_equal(pickle.loads(stored).kinship, kinship)
+
+
+def test_a_reset_starts_a_new_series():
+    columns = {"TIME": [0, 1, 2, 0, 2.1], "EVID": [1, 0, 0, 4, 0], "AMT": [9, 0, 0, 9, 0]}
+    rows = nl.Data.from_nonmem(pd.DataFrame(columns).assign(ID=1, DV=[0, 3, 2, 0, 2])).rows
+    assert rows.series["gap"].tolist() == [np.inf, 1, np.inf]
 
 
 def test_a_kinship_past_the_limit_is_refused_before_it_is_read():

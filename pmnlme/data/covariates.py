@@ -84,17 +84,19 @@ class Covariates:
             return pd.Series(None, range(len(self.subjects)), dtype="str")
         return to_labels(self.by_subject(name, strict=strict))
 
-    def by_group(self, names: pd.Index) -> tuple[Self, Partition] | None:
-        """These columns by group, and the groups; or None unless only group tables hold them."""
+    def held_by_group(self, names: pd.Index) -> Array:
+        """Which of these columns only tables of groups hold."""
+        found = np.zeros(len(names), dtype=bool)
+        for each in self.grouped:
+            found |= names.isin(each.table.columns)
+        for table in (self.records, *self.tables) if found.any() else ():
+            found &= ~names.isin(table.columns)
+        return found
+
+    def by_group(self, names: pd.Index, alike: Array) -> tuple[Self, Partition]:
+        """Such columns by group, and the groups, which are split where `alike` differs."""
         holders = [each for each in self.grouped if each.table.columns.isin(names).any()]
-        elsewhere = any(names.isin(table.columns).any() for table in (self.records, *self.tables))
-        if (
-            not holders
-            or elsewhere
-            or not np.any([names.isin(x.table.columns) for x in holders], 0).all()
-        ):
-            return None
-        groups = Partition.of(*(each.rows for each in holders))
+        groups = Partition.of(*(each.rows for each in holders), alike)
         labels = holders[0].table.index[holders[0].rows[groups.first]]
         tables = tuple(replace(x, rows=x.rows[groups.first]).spread(names, labels) for x in holders)
         return type(self)(labels, pd.DataFrame(), groups.index[:0], tables, ()), groups

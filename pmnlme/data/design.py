@@ -35,10 +35,29 @@ class Design:
 
     @classmethod
     def compact(cls, covariates: Covariates, names: pd.Index) -> Self:
-        """As `build`, with a row for each group if only tables of groups hold the columns."""
-        units, groups = covariates.by_group(names) or (covariates, None)
-        check_candidates(len(units.subjects), len(names))
-        return replace(cls.build(units, names), groups=groups)
+        """As `build`; but if tables of groups hold some columns, with a row for each unit.
+
+        A unit is then the subjects of one group that agree in all the other terms.
+        """
+        keyed = covariates.held_by_group(names)
+        check_candidates(len(covariates.subjects), (~keyed).sum())
+        rest = cls.build(covariates, names[~keyed])
+        if not keyed.any():
+            return rest
+        alike = np.unique(rest.values, axis=0, return_inverse=True)[1]
+        units, groups = covariates.by_group(names[keyed], alike)
+        check_candidates(len(groups), len(names))
+        own = replace(cls.build(units, names[keyed]), groups=groups)
+        if keyed.all():
+            return own
+        terms, bounds = (
+            own.terms.append(rest.terms),
+            [own.bounds[:-1], own.bounds[-1] + rest.bounds],
+        )
+        values = np.hstack([own.values, rest.values[groups.first]])
+        parts = own.labels.append(rest.labels), np.concatenate(bounds), values
+        both = cls(terms, *parts, {**own.formulas, **rest.formulas}, groups)
+        return both.take(terms.get_indexer(names.astype("str")))
 
     @classmethod
     def build(
@@ -103,6 +122,10 @@ class Design:
         """These columns, with a row for each subject."""
         values = self.values[:, columns]
         return values if self.groups is None else values[self.groups.index]
+
+    def between_units(self, columns: Array) -> int:
+        """How many of these columns (subject, k) are constant within each unit."""
+        return sum(self.groups is None or self.groups.determines(each) for each in columns.T)
 
     def take(self, terms: Sequence[int] | Array) -> Self:
         """The design of these terms alone."""

@@ -146,7 +146,8 @@ def match_tables(
         if (at < 0).any():
             raise ValueError(
                 f"A covariate table lacks subjects {listing(subjects[at < 0])}. Its {source} "
-                f"holds {listing(chain(labels[~wanted], labels[wanted]))}."
+                f"holds {listing(chain(labels[~wanted], labels[wanted]))}. If those are groups, "
+                "name their column, as in covariates={'accession': table}."
             )
         matched.append(table.iloc[np.flatnonzero(wanted)[at]].set_axis(subjects))
         spare = ~wanted & (labels.notna() & ~labels.duplicated(keep=False)).to_numpy()

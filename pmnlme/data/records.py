@@ -75,12 +75,11 @@ class Records:
     def series(self) -> dict[str, Array]:
         """Each row's ``previous`` row in its subject, and the ``gap`` in time since.
 
-        A first row is its own previous one, an infinite gap away. So is one where time starts
-        again.
+        The first row of a period is its own previous one, an infinite gap away.
         """
         gap, rows = np.diff(self.time, prepend=np.inf), np.arange(len(self.time))
         first = (np.diff(self.subject, prepend=-1) != 0) | (gap < 0)
-        first |= (gap == 0) & (np.diff(self.period, prepend=-1) != 0)
+        first |= np.diff(self.period, prepend=-1) != 0
         return {"previous": rows - ~first, "gap": np.where(first, np.inf, gap)}
 
     def rows_of(self, subjects: Array) -> Array:

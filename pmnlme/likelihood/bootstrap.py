@@ -28,6 +28,8 @@ from pmnlme.saem.exploration import Starts
 if TYPE_CHECKING:
     from xarray import DataTree
 
+_FEWEST = 10  # groups, below which resamples of them vary far too little
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bootstrap(Shown):
@@ -104,7 +106,8 @@ def bootstrap(
     kind
         ``"subjects"`` resamples whole subjects, or with nested levels the groups of the top one.
         ``"parametric"`` simulates from the fit. So does the default under crossed levels or a
-        kinship, which leave no independent units; the result's ``kind`` says so.
+        kinship, which leave no independent units, and with under ten groups to resample. The
+        result's ``kind`` says so.
     executor
         Runs the refits in parallel, with the same result.
     checkpoint
@@ -119,7 +122,8 @@ def bootstrap(
     if not isinstance(replicates, int | np.integer) or replicates < 2:
         raise ValueError(f"replicates must be a whole number, at least 2, not {replicates!r}.")
     model, labels = fit.model, fit.charges.index
-    if (nesting := model.population().nesting) is not None and nesting.top is None:
+    nesting = model.population().nesting
+    if nesting and (nesting.top is None or len(nesting.top.groups) < _FEWEST):
         kind = "parametric"
     with running(progressbar) as progress:
         store = Checkpoint(

@@ -50,9 +50,14 @@ def vanishing_effects(
             collapsed, kept = [at], smaller
             continue
         # Chance covariances alone raise the likelihood, so in a block the loss is put to a test.
+        # A level may have too few groups for a real variance to pass one.
         without = maximum.refit(smaller, loglik - _NOTHING - 2 * covariances)
         loss = max(0.0, loglik - without.loglik)
-        if boundary_p_value(2 * loss, covariances) > 0.01 if covariances else loss < _NOTHING:
+        if (
+            boundary_p_value(2 * loss, covariances) > 0.01
+            if covariances and not level
+            else loss < _NOTHING
+        ):
             collapsed, kept, loglik = [*collapsed, at], smaller, without.loglik
         elif covariances and square / 2 < _NOTHING:
             dependent.append(at)

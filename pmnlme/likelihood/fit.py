@@ -56,7 +56,7 @@ def complete(model: Model, maximum: Maximum, run: Run) -> Fit:
     if population.levels:
         mixed = Coupling.at(population, maximum.theta, maximum.point.approximation).mixed
         conditional = conditional.given_groups(mixed, chol)
-        levels = LevelEstimates.of(population, mixed, found.omegas)
+        levels = LevelEstimates.of(population, mixed, found)
     rivals = tuple(_describe_rival(each, found.table) for each in maximum.rivals or ())
     spread = (
         (conditional.mode - conditional.expected).std(axis=0, ddof=1)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from pmnlme.likelihood.uncertainty import Uncertainty
 from pmnlme.population.approximation import GaussianApproximation
 from pmnlme.population.mixed_model import MixedModel
 from pmnlme.population.population_model import PopulationModel
@@ -29,10 +30,16 @@ class LevelEstimates:
     factors: GaussianApproximation
 
     @classmethod
-    def of(cls, population: PopulationModel, mixed: MixedModel, omegas: Array) -> Self:
-        """`omegas` holds the estimated standard deviations, and then draws of them, as rows."""
-        tables, effects = [], mixed.by_group(mixed.effects[..., None])
-        for term, mean, variance in zip(population.levels, effects, mixed.variances(), strict=True):
+    def of(cls, population: PopulationModel, mixed: MixedModel, found: Uncertainty) -> Self:
+        """An effect's error includes what the errors of the coefficients do to its prediction."""
+        tables, effects, count = [], mixed.by_group(mixed.effects[..., None]), len(population.owner)
+        covariance = found.point.covariance.to_numpy()[:count, :count]
+        pulls = mixed.by_group(mixed.response(population.mean_jacobian))
+        variances = [
+            own + (pull * np.tensordot(covariance, pull, 1)).sum(axis=0).clip(min=0)
+            for own, pull in zip(mixed.variances(), pulls, strict=True)
+        ]
+        for term, mean, variance in zip(population.levels, effects, variances, strict=True):
             names = [population.names[j] for j in term.random]
             index = pd.MultiIndex.from_product([[term.name], term.grouping.labels, names])
             estimate, se = (
@@ -47,7 +54,7 @@ class LevelEstimates:
                 "upper": estimate + half,
             }
             tables.append(pd.DataFrame(columns, index))
-        index, drawn = shares(population, omegas)
+        index, drawn = shares(population, found.omegas)
         table = describe_draws(drawn[1:], index).assign(estimate=drawn[0])
         # A share of zero or one is the end of its own interval.
         table = table.assign(
@@ -86,7 +93,7 @@ def shares(population: PopulationModel, omegas: Array) -> tuple[pd.MultiIndex, A
     effects = [(j, term) for term in population.random_terms for j in term.random]
     params, shared = np.array([j for j, _ in effects]), [j for j, term in effects if term.name]
     variances = omegas**2 * [term.scale for _, term in effects] + 1e-300
-    found = variances / (variances @ (params[:, None] == params))
+    found = np.round(variances / (variances @ (params[:, None] == params)), 15)
     order = [at for at in np.argsort(params, kind="stable") if params[at] in shared]
     labels = [(population.names[params[at]], effects[at][1].name or "subject") for at in order]
     return pd.MultiIndex.from_tuples(labels, names=["param", "level"]), found[..., order]

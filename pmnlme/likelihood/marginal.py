@@ -133,7 +133,9 @@ class MarginalLikelihood:
         cross = np.einsum("np,npa->pa", population.design, second[:, population.owner, size:])
         hessian = np.block([[-information, cross], [cross.T, second[:, size:, size:].sum(axis=0)]])
         gradient = np.concatenate([by_coef, score[:, size:].sum(axis=0)])
-        return self.with_priors(point, theta, integrals.total, gradient, hessian)
+        found = self.with_priors(point, theta, integrals.total, gradient, hessian)
+        found.logged[population.pivots] = point.logged
+        return found
 
     def _subjects(
         self, integrals: Integrals, near: GaussianApproximation, rungs: Array, steps: Array
@@ -207,8 +209,7 @@ class MarginalLikelihood:
         """The point with the integrals of `like`, from the log-likelihood and its derivatives."""
         population, logged = self.population, np.zeros(len(theta), dtype=bool)
         # A standard deviation is well informed if it is more than two of its errors from zero.
-        known = (-np.diag(hessian) * theta**2)[population.pivots] > 4
-        logged[population.pivots] = known if population.levels else like.logged
+        logged[population.pivots] = (-np.diag(hessian) * theta**2)[population.pivots] > 4
         objective, bounds = loglik + self.log_prior(theta), None
         if self.log_prior.active:
             first, second, bounds = self.log_prior.expand(theta)

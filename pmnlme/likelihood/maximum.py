@@ -1,6 +1,7 @@
 """A maximum of the likelihood, and the Newton steps that refine it or move it to another model."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
@@ -8,13 +9,14 @@ from pmnlme.likelihood.marginal import MarginalLikelihood, Point
 from pmnlme.likelihood.modes import seek_modes
 from pmnlme.likelihood.newton import Climb, Step, climb
 from pmnlme.likelihood.quadrature import Integrals
-from pmnlme.likelihood.warm_start import warm_starts
+from pmnlme.likelihood.warm_start import forecast, warm_starts
 from pmnlme.population.mixed_model import MixedModel
 from pmnlme.population.population_model import PopulationModel
 from pmnlme.runtime.arrays import Array
 from pmnlme.saem.exploration import Mirror
 
 _FALL = 10.0  # a loss in log-likelihood which shows that a last, short step crossed a jump
+_BEHIND, _HOPELESS = 0.3, 5.0  # by which a refit trails, to go without derivatives and lattices
 FINE, ROUGH = 0.03, 0.15  # numerical errors of a reported and of a screened log-likelihood
 
 
@@ -126,13 +128,40 @@ class Maximum:
         marginal, near = replace(self.marginal, population=population), self.point.approximation
         same = np.array_equal(population.varying, self.population.varying)
         rungs = self.rungs if same else np.zeros_like(self.rungs)
-        for theta in warm_starts(marginal, self.population, self.point):
+        starts = warm_starts(marginal, self.population, self.point)
+        if population.levels:
+            expected = forecast(marginal, self.marginal, self.point)
+            if loser := _as_forecast(marginal, expected, rungs, bar):
+                return loser
+            starts = chain([expected.theta], starts)
+        for theta in starts:
             point = marginal.at(theta, near, rungs, self.point.steps)
             if np.isfinite(point.objective):
                 break
         if not finish:
             return Maximum(marginal, point, point.theta, rungs, point.integrals, np.nan, np.nan, 0)
         return _finish(marginal, point, rungs, ROUGH, 0, bar)
+
+
+def _as_forecast(
+    marginal: MarginalLikelihood, point: Point, rungs: Array, bar: float
+) -> Maximum | None:
+    """A model that falls short of `bar`, if quadrature bears its forecast out.
+
+    That spares the derivatives, which cost far more than the value.
+    """
+    if not point.objective - marginal.log_prior(point.theta) < bar - _BEHIND or (
+        (remaining := Step(marginal, point).gain(1e-4)) > ROUGH
+    ):
+        return None
+    integrals, near = marginal.place(point.theta, point.approximation)
+    integrals.evaluate(np.arange(len(rungs)), rungs)
+    objective = integrals.total + marginal.log_prior(point.theta)
+    if not abs(objective - point.objective) < ROUGH:
+        return None
+    point = replace(point, objective=objective, approximation=near, integrals=integrals.copy())
+    error = integrals.refine(rungs, ROUGH)[0] if integrals.total > bar - _HOPELESS else np.nan
+    return Maximum(marginal, point, point.theta, rungs, integrals, error, remaining, 0)
 
 
 def _ascend(
@@ -179,7 +208,7 @@ def _finish(
     for attempt in range(4):
         marginal, top = _ascend(marginal, point, rungs, close, noise, length)
         point, theta, steps, remaining = top.point, top.theta, steps + top.steps, top.remaining
-        if not np.isfinite(point.objective) or point.integrals.total < bar - 5:
+        if not np.isfinite(point.objective) or point.integrals.total < bar - _HOPELESS:
             return Maximum(
                 marginal, point, point.theta, rungs, point.integrals, np.nan, remaining, steps
             )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from scipy.linalg import null_space
-from scipy.special import chdtri, ndtr
+from scipy.special import chdtri, ndtr, stdtrit
 
 from pmnlme.likelihood.collapse import vanishing_effects
 from pmnlme.likelihood.information import observed_hessian
@@ -122,19 +122,35 @@ def _curve_null_space(model: Model, maximum: Maximum) -> Array:
     return directions
 
 
+def _groups(population: PopulationModel) -> Array:
+    """For each quantity that rests on a level, its groups and the coefficients that they bear."""
+    found = np.zeros((2, population.size))
+    for term in sorted(population.levels, key=lambda each: -each.grouping.rank):
+        for j in term.random:
+            own = population.where("typical", "beta", on=[j])
+            own = own[[term.grouping.groups.determines(population.design[:, at]) for at in own]]
+            own = own if term.grouping.kinship is None else own[:0]  # relatives are no sample
+            at = np.append(own, population.where("omega", on=[j], level=term.name))
+            found[:, at] = [[term.grouping.rank], [len(own)]]
+    return found
+
+
 def _omega_quantiles(population: PopulationModel, sd: Array, se: Array, z: Array) -> Array:
     """The bounds of the standard deviations that lie `z` normal deviates out.
 
-    One that is over two errors from zero is taken to be normal on the log scale. A level's may rest
-    on few groups, so its variance is a scaled chi-square instead (Satterthwaite 1946).
+    The subject's is taken to be normal on the log scale, if it is over two errors from zero. A
+    level's may rest on few groups. Its variance plus that of a group's noise is a scaled
+    chi-square, as in a one-way analysis of variance, and the error of the variance gives their sum.
     """
-    relative = se / sd
-    freedom = 1 / (2 * relative**2)
-    of_level = np.array(
-        [bool(population.quantities[at].level) for at in population.where("omega")], bool
-    )
-    ratio = np.where(of_level, np.sqrt(freedom / chdtri(freedom, ndtr(z))), np.exp(z * relative))
-    return np.where(relative < 0.5, sd * ratio, (sd + z * se).clip(min=0))
+    normal = (sd + z * se).clip(min=0)
+    bounds = np.where(se < sd / 2, sd * np.exp(z * se / sd), normal)
+    groups, spent = _groups(population)[:, population.where("omega")]
+    total = np.maximum(sd**2, 2 * sd * se * np.sqrt(groups / 2))
+    freedom = 2 * (total / (2 * sd * se)) ** 2
+    left = (freedom - spent).clip(min=1)
+    own = np.sqrt((sd**2 + total * (freedom / chdtri(left, ndtr(z)) - 1)).clip(min=0))
+    # At zero the variance has no error of its own, but the standard deviation has.
+    return np.where(groups == 0, bounds, np.where(z > 0, np.fmax(own, normal), own))
 
 
 def _omega_draws(population: PopulationModel, sd: Array, root: Array) -> Array:
@@ -148,7 +164,11 @@ def _table(population: PopulationModel, working: Array, se: Array) -> pd.DataFra
     """Wald intervals, each on a scale that keeps it within the quantity's range."""
     sides = np.array([[-_Z], [_Z]])
     omega, corr = population.where("omega"), population.where("corr")
-    bounds = population.natural_values(working + sides * se)
+    # As in an analysis of variance, a coefficient that rests on groups has Student's t.
+    groups, spent = _groups(population)
+    left = (groups - spent).clip(min=1)
+    wider = np.where(groups > 0, stdtrit(left, 0.975) * np.sqrt(groups / left) / _Z, 1)
+    bounds = population.natural_values(working + sides * se * wider)
     bounds[:, omega] = _omega_quantiles(population, working[omega], se[omega], sides)
     bounds[:, corr] = np.tanh(
         np.arctanh(working[corr]) + sides * se[corr] / (1 - working[corr] ** 2)

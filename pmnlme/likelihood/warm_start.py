@@ -17,21 +17,35 @@ from pmnlme.runtime.arrays import Array
 def warm_starts(
     marginal: MarginalLikelihood, old: PopulationModel, point: Point
 ) -> Iterator[Array]:
-    """Nearly the maximum of the Gaussian approximation at `point`; then a theta closer to it."""
+    """Thetas near `point`. Without levels, the first nearly maximises its approximation."""
     population, near, scales = marginal.population, point.approximation, marginal.scales
     if not population.levels:
         yield from (near.warm_start(population, scales, rounds) for rounds in (3, 0))
         return
     omegas = zip(population.random_terms, _shared_out(population, old, point.theta), strict=True)
     floored = [near.within_reach(term, omega, scales) for term, omega in omegas]
-    theta = population.pack(population.project(near.mean), *floored)
-    fields = population, marginal.density, scales, marginal.shifts, marginal.priors
-    gaussian = _Gaussian(
-        *fields, origin=replace(point, approximation=near.concave(population.varying))
-    )
-    rungs = np.zeros(0)
-    yield climb(gaussian, gaussian.at(theta, near, rungs, point.steps), rungs, 0.02, 1e-6, 40).theta
-    yield theta
+    yield population.pack(population.project(near.mean), *floored)
+
+
+def forecast(marginal: MarginalLikelihood, old: MarginalLikelihood, point: Point) -> Point:
+    """The maximum of `marginal` as the Gaussian factors at a point of `old` predict it.
+
+    It needs no quadrature. The parameters that have no random effect are held, as the factors
+    describe them only nearby, but the gradient and the Hessian include them.
+    """
+    population, rungs = marginal.population, np.zeros(0)
+    origin = replace(point, approximation=point.approximation.concave(population.varying))
+
+    def gaussian(of: MarginalLikelihood, held: bool) -> _Gaussian:
+        fields = of.population, of.density, of.scales, of.shifts, of.priors
+        return _Gaussian(*fields, origin=origin, held=held)
+
+    given = origin.approximation, rungs, point.steps
+    climbing = gaussian(marginal, True)
+    start = climbing.at(next(warm_starts(marginal, old.population, point)), *given)
+    top = gaussian(marginal, False).at(climb(climbing, start, rungs, 0.02, 1e-6, 40).theta, *given)
+    rise = top.objective - gaussian(old, False).at(point.theta, *given).objective
+    return replace(top, objective=point.objective + rise)
 
 
 def _shared_out(population: PopulationModel, old: PopulationModel, theta: Array) -> list[Array]:
@@ -49,12 +63,10 @@ def _shared_out(population: PopulationModel, old: PopulationModel, theta: Array)
 
 @dataclass(frozen=True, kw_only=True)
 class _Gaussian(MarginalLikelihood):
-    """The likelihood of the Gaussian factors at `origin`, which needs no quadrature.
-
-    The parameters that have no random effect are held, as the factors describe them only nearby.
-    """
+    """The likelihood of the Gaussian factors at `origin`, up to a constant."""
 
     origin: Point
+    held: bool  # whether the parameters that have no random effect are
 
     def at(self, theta: Array, near: GaussianApproximation, rungs: Array, steps: Array) -> Point:
         """See `MarginalLikelihood`; only `theta` is read."""
@@ -67,7 +79,7 @@ class _Gaussian(MarginalLikelihood):
             return replace(self.origin, theta=theta, objective=-np.inf)
         loglik = near.rise(moved) + mixed.loglik
         point = self.with_priors(self.origin, theta, loglik, *derivatives(population, theta, mixed))
-        free = np.isin(population.acts_on, population.varying)
+        free = np.isin(population.acts_on, population.varying) | (not self.held)
         hessian = point.hessian * np.outer(free, free) - np.diag(
             np.abs(np.diag(point.hessian)) * ~free
         )

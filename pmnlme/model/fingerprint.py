@@ -36,7 +36,8 @@ def digest(model: Model, *settings: Any) -> str:
     )
     pointwise = Evaluator(model.graphs.pointwise, model.rows, compiled=False)
     population, priors = model.population(), model.checked_priors
-    derived = ("dose_row", "segment")  # left out, so that released checkpoints are recognised
+    # These are left out, so that released checkpoints are recognised.
+    derived = ("dose_row", "segment", "previous", "gap")
     records = {name: each for name, each in arrays(model.rows).items() if name not in derived}
     add([records, np.round(pointwise(model.starts[0][:, None, None] * nudges), 5) + 0.0])
     add(
@@ -54,6 +55,12 @@ def digest(model: Model, *settings: Any) -> str:
     for groups in (x.groups for x in model.candidate_designs.values() if x.groups is not None):
         add(groups.index)
     for each in (term.grouping for term in model.level_terms):
-        add([each.groups.index, each.kinship and (each.kinship.labels, each.kinship.matrix)])
+        add(
+            [
+                each.labels,
+                each.groups.index,
+                each.kinship and (each.kinship.labels, each.kinship.matrix),
+            ]
+        )
     add(settings)
     return found.hexdigest()

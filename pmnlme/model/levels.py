@@ -1,5 +1,6 @@
 """Levels of random effects above the subject: what the user states, and its check against data."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import combinations
@@ -65,6 +66,14 @@ class Level:
         for name, value in (("by", str(self.by)), ("params", params), ("checked_kinship", checked)):
             object.__setattr__(self, name, value)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"kinship": None}  # which the checked one holds too
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (own := state["checked_kinship"]) is not None:
+            state["kinship"] = pd.DataFrame(own.matrix, own.labels, own.labels, copy=False)
+        vars(self).update(state)
+
 
 def read_levels(
     given: Any, data: Data, curve: Mapping[str, Param], params: Mapping[str, Param]
@@ -124,6 +133,12 @@ def _grouping(level: Level, data: Data, earlier: Sequence[RandomTerm]) -> Groupi
             raise ValueError(
                 f"The kinship lacks {by} {listing(distinct[rows < 0])}. It holds "
                 f"{listing(kinship.labels)}."
+            )
+        if kinship.numbered and rows.min() > 0:
+            warnings.warn(
+                f"The kinship has only its row numbers as labels, so its first row is {by} 0, "
+                "which the data lack. Give it labels, as in pd.DataFrame(values, labels, labels).",
+                stacklevel=6,
             )
         if np.allclose(np.diag(kinship.matrix)[rows], kinship.matrix[rows[0], rows], 1e-9, 0):
             raise ValueError(

@@ -24,6 +24,7 @@ class _Members:
         self.unlabelled = codes < 0
         blank = np.full((codes < 0).sum(), -1)
         self._fitted = np.append(term.grouping.labels.get_indexer(distinct), blank)
+        self.fitted = self._fitted[self.index]  # each subject's group in the fit, or -1
         self._rows = np.full(len(self._fitted), -1)
         self.variance = np.full(len(self._fitted), term.scale)
         if kinship is not None:
@@ -93,13 +94,24 @@ class Membership:
         own = labels or [x.grouping.labels[x.grouping.groups.index] for x in terms]
         return cls(list(map(_Members, terms, own)), shape)
 
-    def check_labels(self, subjects: pd.Index) -> None:
-        """Refuse subjects whose group is not given."""
-        for level in (each for each in self.levels if each.unlabelled.any()):
-            raise ValueError(
-                f"New subjects {listing(subjects[level.unlabelled])} need the column "
-                f"{level.term.grouping.by!r}, which says who shares a group."
-            )
+    def missing_labels(self, subjects: pd.Index) -> str:
+        """In words, any subjects whose group is not given."""
+        return " ".join(
+            f"New subjects {listing(subjects[level.unlabelled])} need the column "
+            f"{level.term.grouping.by!r}, which says who shares a group."
+            for level in self.levels
+            if level.unlabelled.any()
+        )
+
+    def check_unmoved(self, subjects: pd.Index, known: Array) -> None:
+        """Refuse fitted subjects, whose numbers are `known`, in other groups than in the fit."""
+        for level in self.levels:
+            grouping = level.term.grouping
+            if (moved := (known >= 0) & (level.fitted != grouping.groups.index[known])).any():
+                raise ValueError(
+                    f"Subjects {listing(subjects[moved])} were fitted with another {grouping.by}. "
+                    "If they are new subjects, give them labels of their own."
+                )
 
     def expected(self, effects: Sequence[Array]) -> Array:
         """The sum (set, subject, param) that the fitted groups' `effects` imply."""

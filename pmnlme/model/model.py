@@ -103,6 +103,8 @@ class Model(Shown):
         self._read_arguments()
         self._set(rows=self.rows_for(self.data))
         refuse_rows(self.data, *residual.check(self.rows))
+        if residual.autocorrelated and np.isinf(self.rows.series["gap"]).all():
+            raise ValueError("Autocorrelation needs a subject with more than one observation.")
         if not self.template.needs_doses:
             _check_ode_start(self.rows)
         self._set(graphs=Graphs(self.template, residual, self.rows))

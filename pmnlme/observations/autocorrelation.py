@@ -29,6 +29,12 @@ def innovations(series: Mapping[str, Any], errors: Any, tau: Any, math: Any) -> 
     return (errors - rho * errors[series["previous"]]) / spread, spread
 
 
+def log_dependence(series: Mapping[str, Any], errors: Array, tau: Any) -> Array:
+    """What each row's log-density gains from being given the one before."""
+    new, spread = innovations(series, errors, tau, np)
+    return (errors**2 - new**2) / 2 - np.log(spread)
+
+
 def information_root(series: Mapping[str, Any], tau: Any) -> Any:
     """Each row's root of the information about tau.
 

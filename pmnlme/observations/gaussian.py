@@ -156,9 +156,7 @@ class Gaussian(ObservationModel):
                 rows.censored != 0,
                 "censored responses cannot have autocorrelated errors. Leave one of the two out.",
             )
-        if np.isinf(gap := rows.series["gap"]).all():
-            return gap > 0, "autocorrelation needs a subject with more than one observation."
-        return gap == 0, (
+        return rows.series["gap"] == 0, (
             "the subject has another observation at this time, and autocorrelated errors at one "
             "time would be equal. Average them, or make them subjects of their own within a Level."
         )

@@ -110,11 +110,13 @@ class ObservationModel(ABC):
         below = np.empty(len(rows.time))
         for size in np.unique(rows.counts[rows.counts > 0]):
             at = rows.starts[rows.counts == size, None] + np.arange(size)
-            block = series.T[at]
-            if 2 * size < len(series):
-                root = np.linalg.cholesky(block @ block.mT / len(series) + 1e-8 * np.eye(size))
+            # A long series takes overlapping windows, and each row the one that it is latest in.
+            width = size if 2 * size < len(series) else len(series) // 4
+            for start in [*range(0, size - width, width // 2 + 1), size - width][::-1]:
+                block = series.T[window := at[:, start : start + width]]
+                root = np.linalg.cholesky(block @ block.mT / len(series) + 1e-8 * np.eye(width))
                 block = np.linalg.inv(root) @ block
-            below[at] = (block[..., 1:] < block[..., :1]).sum(axis=-1)
+                below[window] = (block[..., 1:] < block[..., :1]).sum(axis=-1)
         return ndtri((below + rng.uniform(0.05, 0.95, len(below))) / len(series))
 
     def impossible(self, y: Array, f: Array) -> tuple[Array, str]:

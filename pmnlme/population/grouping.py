@@ -28,6 +28,11 @@ class Grouping:
         """R (group, component), with orthogonal columns and ``R R' = K``; None for the identity."""
         return None if self.kinship is None else self.kinship.root(self.kinship.find(self.labels))
 
+    @property
+    def rank(self) -> int:
+        """The number of independent effects."""
+        return len(self.groups) if self.root is None else self.root.shape[1]
+
     @cached_property
     def scale(self) -> float:
         """The mean of the subjects' diagonal entries in K."""

@@ -11,7 +11,8 @@ from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
 # Shares of the mean diagonal that are put down to rounding, as in a file with four decimals.
-_ASYMMETRY, _NEGATIVE = 1e-4, 1e-3
+# It moves the eigenvalues of a matrix of side n about sqrt(n) times as far as the entries.
+_ROUNDING, _NEGATIVE = 1e-4, 1e-3
 _NULL = 1e-8  # an eigenvalue that is left out, as a share of the same
 
 
@@ -26,6 +27,7 @@ class Kinship:
             )
         check_size("labels in a kinship", max(table.shape))
         self.labels, order = _labels(table)
+        self.numbered = isinstance(table.index, pd.RangeIndex) and table.index[0] == 0
         if len(text := table.select_dtypes(exclude=["number", "bool"]).columns):
             raise ValueError(f"The kinship's columns {listing(text)} are not numeric.")
         self.matrix = matrix = table.to_numpy(float, na_value=np.nan)[:, order]
@@ -41,7 +43,7 @@ class Kinship:
         matrix = self.matrix
         apart = matrix - matrix.T
         row, column = np.unravel_index(apart.argmax(), apart.shape)
-        if apart[row, column] > _ASYMMETRY * self._size:
+        if apart[row, column] > _ROUNDING * self._size:
             raise ValueError(
                 f"The kinship is not symmetric: for {listing(self.labels[[row, column]])} it "
                 f"holds {matrix[row, column]:.6g} one way and {matrix[column, row]:.6g} the other."
@@ -51,7 +53,9 @@ class Kinship:
         apart /= 2
         matrix -= apart
         apart[:] = matrix
-        apart[np.diag_indices(len(apart))] += _NEGATIVE * self._size
+        apart[np.diag_indices(len(apart))] += (
+            max(_NEGATIVE, _ROUNDING * len(apart) ** 0.5) * self._size
+        )
         if failed := dpotrf(apart.T, overwrite_a=True)[1]:
             raise ValueError(
                 "The kinship is not positive semi-definite, so it is no covariance: it has a "
@@ -93,6 +97,8 @@ def _labels(table: pd.DataFrame) -> tuple[pd.Index, Array]:
     if ((order := columns.get_indexer(rows)) < 0).any():
         raise ValueError(
             "The kinship's rows and columns must have the same labels, but only the rows have "
-            f"{listing(rows[order < 0])}, and only the columns {listing(columns.difference(rows))}."
+            f"{listing(rows[order < 0])}, and only the columns "
+            f"{listing(columns.difference(rows))}. If they are in one order, as in a CSV file, set "
+            "its index to its columns."
         )
     return rows, order

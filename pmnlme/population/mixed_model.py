@@ -68,7 +68,7 @@ class MixedModel:
 
     def _solve(self, pulled: Array) -> Array:
         """The covariance of v, as far as it is factorised, times `pulled` (cell, effect, k)."""
-        flat = pulled.reshape(-1, pulled.shape[2])
+        flat = pulled.reshape(len(self._dense), pulled.shape[2])
         found = (self._dense @ (self._dense.T @ flat)).reshape(pulled.shape)
         for groups, root in self._nested:
             found += root @ groups.sum(root.mT @ pulled)[groups.index]
@@ -210,6 +210,8 @@ class MixedModel:
 
     def factor_scores(self) -> list[Array]:
         """The gradient of the log-likelihood in each level's factor: ``sum E[(h - T s) v']``."""
+        if self._nesting is None:
+            return []
         index = self.cells.index
         score = self.gradient.T @ self.effects[index] - (self._felt @ self.covariance[index]).sum(
             axis=0

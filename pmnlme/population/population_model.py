@@ -287,9 +287,13 @@ class PopulationModel:
     def _gram(self) -> Array:
         return self.design.T @ self.design * (self.owner[:, None] == self.owner)
 
+    def columns(self, param: int) -> Array:
+        """One parameter's design."""
+        return self.design[:, self.owner == param]
+
     def basis(self, param: int) -> Array:
-        """Orthonormal columns that span one parameter's design."""
-        return np.linalg.qr(self.design[:, self.owner == param])[0]
+        """Orthonormal columns that span it."""
+        return np.linalg.qr(self.columns(param))[0]
 
     def positions(self, effects: Effects) -> Array:
         """The coefficients of some of the effects."""

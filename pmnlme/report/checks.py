@@ -101,7 +101,7 @@ def _simulations(
     for subjects in np.split(np.arange(len(rows.starts)), ends):
         phi = mean[:, subjects] + new_effects(estimates, len(subjects), count, rng)
         block, numbers = rows.take(subjects), rows.rows_of(subjects)
-        # Only a subject with too many rows for `npde` to decorrelate reaches past the first cut.
+        # Only a subject with too many rows for one window of `npde` reaches past the first cut.
         for at in np.split(np.arange(len(numbers)), np.arange(step + count, len(numbers), step)):
             part = block.pick(at)
             simulated = model.draw(part, phi, rng)[1]

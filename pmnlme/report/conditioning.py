@@ -1,6 +1,7 @@
 """What the responses in a table to predict say about its subjects' random effects."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -9,8 +10,10 @@ from pmnlme.data.records import Records
 from pmnlme.likelihood.individuals import Individuals
 from pmnlme.likelihood.modes import integrate
 from pmnlme.likelihood.propagation import factors
-from pmnlme.model.evaluator import Density
+from pmnlme.model.evaluator import Density, Evaluator
 from pmnlme.model.graph import Graphs
+from pmnlme.model.model import Model
+from pmnlme.observations.autocorrelation import TIME, log_dependence
 from pmnlme.report.results import Inference
 from pmnlme.report.targets import Targets
 from pmnlme.runtime.arrays import Array
@@ -31,12 +34,15 @@ def condition(found: Inference, targets: Targets, mean: Array) -> tuple[Array, I
     if not len(informed) or not len(model.population().varying):
         return informed, None
     rows, known = targets.rows.pick(new).take(informed), targets.known[informed]
+    wrong, problem = model.observation.check(rows)
+    if len(refused := targets.subjects[informed][np.unique(rows.subject[wrong])]):
+        raise ValueError(f"The responses of subjects {listing(refused)}: {problem}")
     density = Density(Graphs(model.template, model.observation, rows).density, rows, compiled=False)
     earlier = model.rows.pick(old)
     if len(returning := np.flatnonzero(np.isin(known, earlier.subject))):
         before = Density(model.graphs.density, earlier.take(known[returning]), compiled=False)
         shift = point.mean()[0, known[returning]] - mean[informed[returning]]
-        density = _WithEarlier(density, before, returning, shift)
+        density = _WithEarlier(model, density, before, returning, shift)
     shift, chol = _before(found, targets, informed)
     integrals = integrate(density, mean[informed] + shift, chol)
     if len(lost := targets.subjects[informed][~np.isfinite(integrals.loglik)]):
@@ -111,14 +117,45 @@ class _WithEarlier(Density):
     of the fitted rows by `shift`.
     """
 
-    def __init__(self, new: Density, earlier: Density, returning: Array, shift: Array) -> None:
+    def __init__(
+        self, model: Model, new: Density, earlier: Density, returning: Array, shift: Array
+    ) -> None:
         super().__init__(new.graph, new.rows, compiled=False)
+        self._model = model
         self._new, self._earlier, self._returning, self._shift = new, earlier, returning, shift
 
     def __call__(self, phi: Array) -> Array:
         values = self._new(phi)
-        values[self._returning] += self._earlier(phi[:, self._returning] + self._shift.T[..., None])
+        now = phi[:, self._returning]
+        values[self._returning] += self._earlier(then := now + self._shift.T[..., None])
+        if self._model.observation.autocorrelated:
+            values[self._returning] += np.nan_to_num(self._joined(now, then))
         return values
+
+    @cached_property
+    def _curves(self) -> list[Evaluator]:
+        return list(map(self._model.curve, (self.rows.take(self._returning), self._earlier.rows)))
+
+    def _joined(self, *phis: Array) -> Array:
+        """What autocorrelated errors gain from making one series, in a subject with no reset."""
+        observation, parts = self._model.observation, [each.rows for each in self._curves]
+        values = observation.values(phis[0][:, 0].T)
+        errors = [
+            observation.weighted(curve.rows.response[:, None], curve(phi), values)
+            for curve, phi in zip(self._curves, phis, strict=True)
+        ]
+        subject, time = (
+            np.concatenate([getattr(x, k) for x in parts]) for k in ("subject", "time")
+        )
+        order = np.lexsort((time, subject))
+        first, gap = np.diff(subject[order], prepend=-1) > 0, np.diff(time[order], prepend=0)
+        series = {"previous": np.arange(len(gap)) - ~first, "gap": np.where(first, np.inf, gap)}
+        gained = log_dependence(series, np.vstack(errors)[order], values[TIME])
+        gained, unbroken = np.add.reduceat(gained, np.flatnonzero(first)), True
+        for rows, own in zip(parts, errors, strict=True):
+            gained -= np.add.reduceat(log_dependence(rows.series, own, values[TIME]), rows.starts)
+            unbroken &= np.add.reduceat(np.isinf(rows.series["gap"]), rows.starts, dtype=int) == 1
+        return np.where(np.reshape(unbroken, (-1, 1)), gained, 0)
 
     def take(self, subjects: Array) -> Density:  # type: ignore[override]
         at = pd.Index(self._returning).get_indexer(pd.Index(subjects))
@@ -126,4 +163,4 @@ class _WithEarlier(Density):
         if not len(returning := np.flatnonzero(at >= 0)):
             return new
         at = at[returning]
-        return _WithEarlier(new, self._earlier.take(at), returning, self._shift[at])
+        return _WithEarlier(self._model, new, self._earlier.take(at), returning, self._shift[at])

@@ -17,7 +17,7 @@ def group_effects(result: Any) -> pd.DataFrame:
     """Each group's own effects on the working scale, indexed by (level, group, param).
 
     From a fit these are the best linear unbiased predictions in the Gaussian approximation, with
-    their conditional standard deviations at the estimates and 95% intervals.
+    their errors of prediction and 95% intervals, which take the variances as known.
 
     Parameters
     ----------

@@ -1,5 +1,6 @@
 """Predict and simulate from a result."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -74,6 +75,9 @@ def predict(
         members, known, own = targets.membership, targets.known >= 0, None
         values = mean.copy()
         if level == "individual":
+            members.check_unmoved(targets.subjects, targets.known)
+            if problem := members.missing_labels(targets.subjects):
+                warnings.warn(f"{problem} They are predicted as in unknown groups.", stacklevel=2)
             values += members.expected(found.point.group_effects)
             values[:, known] += found.eta[targets.known[known]]
             informed, own = condition(found, targets, mean[0])
@@ -151,7 +155,8 @@ def simulate(
             found = estimate(result)
             estimates = found.draws(replicates, rng)[0] if is_posterior(result) else found.point
         model, targets = estimates.model, Targets.read(estimates, data)
-        targets.membership.check_labels(targets.subjects)
+        if problem := targets.membership.missing_labels(targets.subjects):
+            raise ValueError(problem)
         effects = new_effects(estimates, len(targets.known), replicates, rng)
         effects += targets.membership.draw(estimates.level_chols, replicates, rng)
         phi = estimates.mean(targets.covariates) + effects

@@ -95,7 +95,7 @@ class Request:
             apart = not timed and not dosed
             table[subject] = [f"new {at + 1}" for at in table.index] if apart else "new"
             for name in () if apart else filter(table.__contains__, groups):
-                table[subject] += " " + to_labels(table[name]).fillna("")
+                table[subject] += " " + to_labels(table[name]).ffill().bfill().fillna("")
         if not timed and fold(time) not in renamed:
             table = table.loc[:, ~table.columns.str.upper().isin(ORDERS)] if old.events else table
             table[time] = 0.0

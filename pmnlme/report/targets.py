@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from pmnlme.data.columns import sort_labels, to_numbers
+from pmnlme.data.columns import sort_labels, to_labels, to_numbers
 from pmnlme.data.covariates import Covariates
 from pmnlme.data.events import DOSE_COLUMNS, EVENT_COLUMNS, event_names, output_names
 from pmnlme.data.genotypes import Genotypes
@@ -67,7 +67,7 @@ class Targets:
         if isinstance(new, Data):
             request = Request.from_data(new, old, read)
         elif isinstance(new, pd.DataFrame | Genotypes):
-            table = _with_keys(new, old) if isinstance(new, Genotypes) else new
+            table = _with_keys(new.table if isinstance(new, Genotypes) else new, model)
             request = Request.from_table(table, old, read, times is None, keys)
         else:
             raise ValueError(f"New data must be a DataFrame or a Data, not {type(new).__name__}.")
@@ -156,7 +156,7 @@ class Targets:
         groups = [
             pd.Series(data.subjects)
             if by == old.names["subject"]
-            else data.covariates.labels(by, False)
+            else _as_fitted(data.covariates.labels(by, False), by, old)
             for by in (term.grouping.by for term in model.level_terms)
         ]
 
@@ -190,11 +190,26 @@ class Targets:
         return pd.DataFrame(place | columns).iloc[self.order].set_axis(self.index)
 
 
-def _with_keys(genotypes: Genotypes, old: Data) -> pd.DataFrame:
-    """Their table, whose labels are also those of the groups if the fitted markers' were."""
-    table = genotypes.table
+def _with_keys(table: pd.DataFrame, model: Model) -> pd.DataFrame:
+    """Genotypes, whose labels are those of groups if the fit's markers or kinship were."""
+    old, subject = model.data, str(model.data.names["subject"])
+    if table.index.name != "subject" or subject in table:
+        return table
+    labels, kinships = to_labels(table.index), (term.grouping for term in model.level_terms)
     keys = [x.key for x in old.covariates.grouped if x.table.columns.isin(table.columns).any()]
-    return table.assign(**dict.fromkeys(keys, table.index))
+    if not any(each.columns.isin(table.columns).any() for each in old.covariates.tables):
+        keys += [x.by for x in kinships if x.kinship and (x.kinship.find(labels) >= 0).any()]
+    if not (keys := [key for key in keys if key not in table]) or subject in keys:
+        return table
+    # The subjects are new, though a fitted one may have the number of an accession.
+    columns = dict.fromkeys(keys, labels.array) | {subject: (f"{keys[0]} " + labels).array}
+    return table.assign(**columns)
+
+
+def _as_fitted(labels: pd.Series, by: str, old: Data) -> pd.Series:
+    """The labels of groups, with 001 for 1 if the fitted ones were numbers."""
+    numbers = old.covariates.by_subject(old.covariates.spelling(by)).dtype.kind in "iuf"
+    return to_labels(pd.to_numeric(labels, errors="coerce")).fillna(labels) if numbers else labels
 
 
 def _only_time_varies(model: Model) -> bool:

@@ -47,7 +47,8 @@ class Partition:
         """Add up the first axis within each group."""
         if len(self) == len(self.index):
             return values[self.first]
-        return (self.matrix @ values.reshape(len(values), -1)).reshape(len(self), *values.shape[1:])
+        flat = values.reshape(len(values), values[0].size)
+        return (self.matrix @ flat).reshape(len(self), *values.shape[1:])
 
     def determines(self, values: Array) -> bool:
         """Whether these values (member, ...) are constant within each group."""

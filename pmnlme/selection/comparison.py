@@ -1,5 +1,6 @@
 """Compare fits by a criterion, and test one random effect."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -106,7 +107,8 @@ def random_effect_test(
     model, population = fit.model, fit.model.population()
     omegas = (population.quantities[at] for at in population.where("omega"))
     effects = {each.label[len("omega[") : -1]: each for each in omegas}
-    param = " | ".join([*map(str.strip, str(param).split("|", 1)), *filter(None, [level])])
+    parts = re.sub(r"^omega\[(.*)\]$", r"\1", str(param)).split("|", 1)
+    param = " | ".join([*map(str.strip, parts), *filter(None, [level])])
     if param not in effects:
         raise ValueError(f"{param!r} has no random effect to test; {listing(effects)} do.")
     label, _, (dropped,), level = effects[param]

@@ -59,9 +59,9 @@ def _has_room(
     models: ScoredModels, population: PopulationModel, param: int, chosen: list[int]
 ) -> bool:
     """Whether a parameter may take another candidate: near one for each unit, any would fit."""
-    taken = models.candidates.pools[param].design.widths[chosen].sum()
-    units = models.candidates.pools[param].matrix.shape[1]
-    spare = units - len(population.where("typical", "beta", on=[param])) + taken
+    design, columns = models.candidates.pools[param].design, population.columns(param)
+    taken = design.widths[chosen].sum()
+    spare = len(design.values) - design.between_units(columns) + taken
     return bool(taken < max(spare / 2, min(spare - (param in population.varying), 3)))
 
 

@@ -20,7 +20,7 @@ from pmnlme.report.vpc import bin_numbers
 from pmnlme.runtime.arrays import Array
 
 _MOST_PAIRS = 6  # panels of random effects against covariates, unless the user names them
-_LAGS, _LONG = 10, 100
+_LAGS = 10
 
 
 def plot_diagnostics(
@@ -83,13 +83,11 @@ def plot_diagnostics(
     for panel, (param, name, column) in zip(canvas.panels[6:-1], pairs, strict=True):
         _against(panel, column, found["eta"].sel(param=param).to_numpy())
         panel.label(name, "eta")
-    # The npde of a long series are not decorrelated; its iwres lose little to the subject's fit.
-    kind = "npde" if data.rows.counts.max() < _LONG else "iwres"
-    _autocorrelation(canvas.panels[-1], values[kind], data.rows.subject, kind)
+    _autocorrelation(canvas.panels[-1], errors, data.rows.subject)
     return canvas.collection
 
 
-def _autocorrelation(panel: Panel, errors: Array, subject: Array, kind: str) -> None:
+def _autocorrelation(panel: Panel, errors: Array, subject: Array) -> None:
     """The correlation of residuals that are some observations apart, and a band for none."""
     errors, found = (errors - np.nanmean(errors)) / np.nanstd(errors), []
     for lag in range(1, _LAGS + 1):
@@ -104,7 +102,7 @@ def _autocorrelation(panel: Panel, errors: Array, subject: Array, kind: str) -> 
         panel.points(lags, correlation, BLUE, 25, alpha=1)
         panel.ticks("x", lags, [f"{lag:g}" for lag in lags])
     panel.rule("y", 0)
-    panel.label("observations apart", f"correlation of {kind}")
+    panel.label("observations apart", "correlation of npde")
 
 
 def _trend(panel: Panel, x: Array, y: Array) -> None:
