@@ -53,10 +53,13 @@ def one(seed, n, per_subject):
         "bic_ntot": size * np.log(n * per_subject) - 2 * table["loglik"],
     }
     covariates = "; ".join(f"{name}: x" for name in np.array(NAMES)[affected]) or "none"
-    true = (table["covariates"] == covariates) & (
-        table["random_effects"] == ", ".join(np.array(NAMES)[random])
-    )
-    return {name: true[each.idxmin()] for name, each in values.items()} | {
+    effects = ", ".join(np.array(NAMES)[random])
+
+    def is_true(rows):
+        return (rows["covariates"] == covariates) & (rows["random_effects"] == effects)
+
+    return {name: is_true(table)[each.idxmin()] for name, each in values.items()} | {
+        "default": is_true(joint.table)[joint.table["best"]].item(),
         "matches": joint.criterion <= everything.criterion + 0.1,
         "fits": len(joint.table),
         "of": len(table),
@@ -76,11 +79,11 @@ def main():
     cells = rows.groupby(["n", "per_subject"])
     show(
         "% that pick the true model, and % of joint searches that match",
-        cells[[*CRITERIA, "matches"]].agg(percent).join(cells[["fits", "of"]].mean()),
+        cells[["default", *CRITERIA, "matches"]].agg(percent).join(cells[["fits", "of"]].mean()),
     )
     print(
         "\noverall:",
-        {name: percent(rows[name]) for name in [*CRITERIA, "matches"]},
+        {name: percent(rows[name]) for name in ["default", *CRITERIA, "matches"]},
         "failed refits:",
         rows["failed"].sum(),
     )

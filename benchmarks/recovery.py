@@ -24,9 +24,10 @@ PAPER_SPARSE = {0.0: (88, 88), 0.1: (89, 89), 0.2: (89, 89), 0.3: (90, 86), 0.4:
 
 def score(model, truth, seed):
     selection = nl.select(model, random_seed=seed, progressbar=False)
-    table, found = selection.table, {}
-    text = table[table["source"] != "search"].nsmallest(1, "ebic")["covariates"].item()
-    on_path = {part.split(": ")[0]: part.split(": ")[-1].split(", ") for part in text.split("; ")}
+    on_path, found = (
+        nl.select(model, search=False, random_seed=seed, progressbar=False).selected,
+        {},
+    )
     for prefix, selected in (("", selection.selected), ("path ", on_path)):
         for param, true in truth.items():
             chosen = set(selected.get(param, ()))
@@ -40,7 +41,10 @@ def score(model, truth, seed):
     size, searched = sum(map(len, truth.values())), len(selection.inclusion)
     ways = gammaln(searched + 1) - gammaln(size + 1) - gammaln(searched - size + 1)
     true_ebic = -2 * loglik + size * np.log(model.data.n_subjects) + 2 * ways
-    return found | {"excess": selection.criterion - true_ebic}
+    return found | {
+        "adjusted": len(selection.adjustments) > 0,
+        "excess": selection.criterion - true_ebic,
+    }
 
 
 def one_logistic(seed, n, q, variance, correlation=0.0, null=False):
@@ -74,7 +78,7 @@ def main():
         )
         print(
             f"\n{name}: eBIC within 0.5 of the truth's or lower in "
-            f"{(rows['excess'] <= 0.5).sum()} of {len(rows)}"
+            f"{(rows['excess'] <= 0.5).sum()} of {len(rows)}; adjusted in {rows['adjusted'].sum()}"
         )
         return rows
 

@@ -9,7 +9,10 @@ from pmnlme.curves.ode import ode_template
 from pmnlme.curves.params import Param
 from pmnlme.curves.template import Template, template
 from pmnlme.data.examples import load_data
-from pmnlme.data.genotypes import Genotypes, kinship, principal_components, read_plink
+from pmnlme.data.genotype_files import read_plink, read_vcf
+from pmnlme.data.genotype_tables import read_genotypes, read_hapmap
+from pmnlme.data.genotypes import Genotypes
+from pmnlme.data.relatedness import kinship, principal_components
 from pmnlme.data.table import Data
 from pmnlme.likelihood.bootstrap import Bootstrap, bootstrap
 from pmnlme.likelihood.fit import fit
@@ -19,6 +22,7 @@ from pmnlme.model.model import Model
 from pmnlme.observations.custom import Observation
 from pmnlme.observations.gaussian import Gaussian
 from pmnlme.report.level_tables import group_effects, variance_shares
+from pmnlme.report.loci import loci, scores
 from pmnlme.report.prediction import predict, simulate
 from pmnlme.report.tables import (
     commonest_supports,
@@ -37,7 +41,8 @@ if TYPE_CHECKING:
     from pmnlme.report.checks import residuals
     from pmnlme.report.plots.convergence import plot_convergence
     from pmnlme.report.plots.diagnostics import plot_diagnostics
-    from pmnlme.report.plots.inclusion import plot_inclusion
+    from pmnlme.report.plots.genome import plot_inclusion, plot_manhattan, plot_qq
+    from pmnlme.report.plots.locus import plot_locus
     from pmnlme.report.plots.profiles import plot_data, plot_fit
     from pmnlme.report.plots.selection import plot_compare, plot_selection
     from pmnlme.report.plots.vpc import plot_vpc
@@ -50,7 +55,8 @@ _LAZY = {
     "report.plots.convergence": ("plot_convergence",),
     "report.plots.diagnostics": ("plot_diagnostics",),
     "report.plots.vpc": ("plot_vpc",),
-    "report.plots.inclusion": ("plot_inclusion",),
+    "report.plots.genome": ("plot_inclusion", "plot_manhattan", "plot_qq"),
+    "report.plots.locus": ("plot_locus",),
     "report.plots.profiles": ("plot_data", "plot_fit"),
     "report.plots.selection": ("plot_compare", "plot_selection"),
     "storage.files": ("load", "save"),
@@ -81,6 +87,7 @@ __all__ = [
     "kinship",
     "load",
     "load_data",
+    "loci",
     "ode_template",
     "plot_compare",
     "plot_convergence",
@@ -88,16 +95,23 @@ __all__ = [
     "plot_diagnostics",
     "plot_fit",
     "plot_inclusion",
+    "plot_locus",
+    "plot_manhattan",
+    "plot_qq",
     "plot_selection",
     "plot_vpc",
     "predict",
     "principal_components",
     "random_effect_test",
+    "read_genotypes",
+    "read_hapmap",
     "read_plink",
+    "read_vcf",
     "residuals",
     "sample",
     "save",
     "scan",
+    "scores",
     "select",
     "simulate",
     "stepwise",

@@ -30,7 +30,7 @@ def selection():
 
 def test_levels_keep_relatives_and_replicates_from_becoming_markers():
     assert selection().selected == {"a": ["m77"]}
-    assert len(nl.select(searched(levels=[]), **QUIET).selected["a"]) > 3
+    assert len(nl.select(searched(levels=[]), adjust=False, **QUIET).selected["a"]) > 3
     assert nl.select(searched(), search=False, **QUIET).selected == {"a": ["m77"]}
     refit = fit(linear_model(TABLE, LEVELS, tables=BY_PLANT, covariates={"a": ["x", "m77"]}))
     assert selection().best.loglik == pytest.approx(refit.loglik, abs=0.01)

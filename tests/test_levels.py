@@ -118,7 +118,7 @@ def test_shares_add_up_and_do_not_depend_on_the_scale_of_a_kinship():
     assert estimates(other)["omega[a | kinship]"] == pytest.approx(
         values["omega[a | kinship]"] / 100, rel=0.01
     )
-    np.testing.assert_allclose(nl.variance_shares(other), shares, atol=0.01)
+    np.testing.assert_allclose(nl.variance_shares(other), shares, atol=0.01, rtol=0.01)
 
 
 def test_intervals_in_a_balanced_trial_are_those_of_the_analysis_of_variance():

@@ -17,12 +17,10 @@ from pmnlme.bayes.pilot_fit import PilotFit
 from pmnlme.bayes.random_effects import RandomEffects
 from pmnlme.bayes.redraws import guard_redraws
 from pmnlme.bayes.step import Coefficient, SearchedParam
-from pmnlme.model.candidates import Candidates
 from pmnlme.population.inclusion import for_param, variances
 from pmnlme.population.population_model import population_mean
 from pmnlme.runtime.messages import listing
 from pmnlme.runtime.pytensor_internals import independent_copy
-from pmnlme.runtime.running import Progress
 
 _DIMENSIONS = {"subject", "obs", "param", "effect", "pair", "every_param", "chain", "draw"}
 _LEVEL_DIMENSIONS = {"level_param", "level_pair", "component"}
@@ -35,9 +33,9 @@ class Builder:
     other data reuse its compiled code.
     """
 
-    def __init__(self, candidates: Candidates, progress: Progress, reusable: bool = False) -> None:
+    def __init__(self, pilot: PilotFit, reusable: bool = False) -> None:
         self._reusable, self._numbers = reusable, count_from()
-        self.candidates, model = candidates, candidates.model
+        self.pilot, self.candidates, model = pilot, pilot.candidates, pilot.candidates.model
         self.model, self.population = model, model.population()
         # nutpie compiles afresh each time, and is quicker at it with constants.
         self._reusable &= bool(self.candidates.pools)
@@ -47,12 +45,11 @@ class Builder:
             _DIMENSIONS | _LEVEL_DIMENSIONS if model.levels else _DIMENSIONS
         ):
             raise ValueError(f"PyMC needs {listing(clash)} as a dimension. Rename that parameter.")
-        self.pilot = PilotFit.fit(self.candidates, progress)
         self.base = base = self.pilot.maximum
         population = self.population
-        near = replace(
-            base.point.approximation, omega=base.population.total_omega(base.point.theta)
-        )
+        # The priors are scaled by all the spread between subjects, the candidates' part included.
+        spread = pilot.empty.population.total_omega(pilot.empty.point.theta)
+        near = replace(base.point.approximation, omega=spread)
         at = [base.population.coef_labels.index(label) for label in population.coef_labels]
         # The standardised coefficients of `population`, and roughly their covariance.
         self.coef = base.population.unpack(base.theta)[0][at]

@@ -11,10 +11,11 @@ from pmnlme.bayes.counts import OFTEN
 from pmnlme.bayes.inclusion import add_inclusion
 from pmnlme.bayes.posterior import VECTORS, population_of, remember, subjects_first, visited_effects
 from pmnlme.bayes.sampling import sparse_names
-from pmnlme.likelihood.level_estimates import shares
+from pmnlme.likelihood.level_estimates import components
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 from pmnlme.runtime.running import Progress
+from pmnlme.selection.result import describe_adjustments
 
 _DRAWN = ("posterior", "warmup_posterior")
 
@@ -38,6 +39,8 @@ def finish(
     if builder.searches:
         searches = {builder.population.names[j]: search for j, search in builder.searches.items()}
         add_inclusion(idata, estimates, searches)
+    if added := describe_adjustments(builder.pilot.adjustments):
+        idata.attrs["adjustments"] = "\n".join(added)
     if builder.candidates.set_aside:
         reasons = builder.candidates.set_aside
         idata["set_aside"] = xr.Dataset(
@@ -64,12 +67,12 @@ def finish(
         chols = zip(
             builder.population.random_terms, [estimates.chol, *estimates.level_chols], strict=True
         )
-        index, values = shares(
+        index, values = components(
             builder.population,
             np.hstack([np.linalg.norm(x[:, term.random], axis=2) for term, x in chols]),
         )
         own = ("chain", "draw", "component"), values.reshape(sizes["chain"], sizes["draw"], -1)
-        posterior = idata["posterior"].to_dataset().assign({builder.name("variance_share"): own})
+        posterior = idata["posterior"].to_dataset().assign({builder.name("variance"): own})
         idata["posterior"] = posterior.assign_coords(component=list(map(" | ".join, index)))
     if log_likelihood == "subject":
         add(

@@ -1,58 +1,58 @@
 """The quick fit from which a PyMC model takes its slab, its coordinates and its starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
 from pmnlme.likelihood.approach import maximize
 from pmnlme.likelihood.maximum import ROUGH, Maximum
-from pmnlme.likelihood.screening import Screen, check_searchable
 from pmnlme.model.candidates import Candidates, Pair
 from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import check_switches
 from pmnlme.runtime.running import Progress
+from pmnlme.selection.conclusion import adjustment_table
+from pmnlme.selection.penalties import Extended
+from pmnlme.selection.search import Search
 
 
 @dataclass(frozen=True)
 class PilotFit:
-    """A fit with no candidates, but for the clear ones on parameters with no random effect.
+    """The winner of the search of `select`, and the `empty` model with its random effects.
 
-    A random effect absorbs a missing covariate. Without one the residual does, and that fit's
-    Gaussian approximation would be too far from the posterior to propose anything acceptable.
+    The model of the `candidates` has the `adjustments` that won.
     """
 
+    candidates: Candidates
     maximum: Maximum
     support: frozenset[Pair]
-    slab: Array  # each parameter's default: its variance between subjects with no candidate in
+    empty: Maximum
+    adjustments: pd.DataFrame
 
     @classmethod
-    def fit(cls, candidates: Candidates, progress: Progress) -> Self:
+    def fit(cls, candidates: Candidates, adjust: bool, progress: Progress) -> Self:
         """With a fixed seed, so that one `Model` always gives the same PyMC model."""
-        model, support = candidates.model, frozenset[Pair]()
-        population, count = model.population(), model.data.n_subjects
-        maximum = maximize(model, population, np.random.default_rng(0), progress, ROUGH)[0]
-        check_searchable(candidates, maximum)
-        near = maximum.point.approximation
-        apparent = np.maximum((near.gradient**2).mean(axis=0) / near.informed, 1) / near.informed
-        varies = np.isin(np.arange(len(apparent)), population.varying)
-        slab = np.where(varies, maximum.between_variance, apparent)
+        check_switches(adjust=adjust)
+        model, rng = candidates.model, np.random.default_rng(0)
+        base = maximize(model, candidates.population, rng, progress, ROUGH)[0]
+        search = Search(Extended(candidates, candidates.inclusion()), base, progress, adjust=adjust)
+        if candidates.pools:
+            search.run()
+        empty, best = search.empty(), search.models.best
+        assert best.maximum is not None
+        assert empty.maximum is not None
+        adjusted = replace(candidates, model=search.models.adjustments.model(best.choice))
+        table = adjustment_table(search.models)
+        return cls(adjusted, best.maximum, best.choice.support, empty.maximum, table)
 
-        common = [param for param in candidates.pools if not varies[param]]
-        while common and len(support) < count // 2:
-            screen = Screen(candidates, maximum, support)
-            changes = {param: next(screen.entries(param, swaps=False))[1] for param in common}
-            param = min(changes, key=lambda each: changes[each].min())
-            larger = support | {(param, int(changes[param].argmin()))}
-            if (
-                larger == support
-                or not (wider := model.population(candidates.effects(larger))).full_rank
-            ):
-                break
-            refit = maximum.refit(wider)
-            if not 2 * (refit.loglik - maximum.loglik) > np.log(count * candidates.count**2):
-                break
-            maximum, support = refit, larger
-        return cls(maximum, support, slab)
+    @property
+    def slab(self) -> Array:
+        """Each parameter's default: its variance between subjects with no candidate in."""
+        near = self.empty.point.approximation
+        apparent = np.maximum((near.gradient**2).mean(axis=0) / near.informed, 1) / near.informed
+        varies = np.isin(np.arange(len(apparent)), self.empty.population.varying)
+        return np.where(varies, self.empty.between_variance, apparent)
 
     def effects(self) -> dict[str, float]:
         """By label: typical working values at zero covariates, and effects per unit."""

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pmnlme.bayes.pilot_fit import PilotFit
 from pmnlme.model.candidates import Candidates
 from pmnlme.model.model import Model
 from pmnlme.runtime.running import Seed, running
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from xarray import DataTree
 
 
-def to_pymc(model: Model, *, min_carriers: int | None = None) -> "pymc.Model":
+def to_pymc(model: Model, *, adjust: bool = True, min_carriers: int | None = None) -> "pymc.Model":
     """The model as an ordinary ``pm.Model``, to read, extend and sample.
 
     Its variables are the typical values by name, ``beta``, ``omega``, ``corr``, the residual's
@@ -26,13 +27,13 @@ def to_pymc(model: Model, *, min_carriers: int | None = None) -> "pymc.Model":
     ----------
     model
         The `Model`.
-    min_carriers
-        As for `select`.
+    adjust, min_carriers
+        As for `select`, whose search decides what is added to a model with candidates.
     """
     from pmnlme.bayes.build import Builder
 
     with running() as progress:
-        return Builder(Candidates.prepare(model, min_carriers), progress).pymc
+        return Builder(PilotFit.fit(Candidates.prepare(model, min_carriers), adjust, progress)).pymc
 
 
 def sample(
@@ -41,6 +42,7 @@ def sample(
     draws: int = 1000,
     tune: int = 500,
     chains: int = 4,
+    adjust: bool = True,
     min_carriers: int | None = None,
     log_likelihood: str | None = "observation",
     posterior_predictive: bool = True,
@@ -50,7 +52,8 @@ def sample(
 ) -> "DataTree":
     """Draw from the full posterior, candidates included.
 
-    Chains start scattered around a quick fit. A model with no candidates runs on nutpie. With
+    Chains start scattered around a quick fit, which has the support that `select` would choose.
+    A model with no candidates runs on nutpie. With
     candidates, NUTS takes turns with a step that integrates their effects out.
 
     Parameters
@@ -60,8 +63,9 @@ def sample(
     draws, tune, chains, random_seed, progressbar, **options
         As for ``pm.sample``, but for ``step``, ``trace`` and ``return_inferencedata=False``. The
         variables that the reports need are always stored; ``var_names`` adds to them.
-    min_carriers
-        As for `select`.
+    adjust, min_carriers
+        As for `select`, whose search decides what is added to a model with candidates. The
+        result's attribute ``adjustments`` says what that was.
     log_likelihood
         What ``az.loo`` will leave out: ``"observation"``, or ``"subject"`` with the subject's
         own effect integrated out and its groups' effects given. None stores nothing.
@@ -90,7 +94,7 @@ def sample(
     with running(shown) as progress:
         candidates = Candidates.prepare(model, min_carriers)
         chosen = Options.read(settings, log_likelihood, bool(candidates.pools))
-        builder = Builder(candidates, progress, reusable=True)
+        builder = Builder(PilotFit.fit(candidates, adjust, progress), reusable=True)
     with running():
         idata = sampling.run(builder, rng, chosen)
     with running(shown) as progress:

@@ -16,6 +16,7 @@ from pmnlme.runtime.messages import listing
 # because pandas deep-copies attrs at every step and writes them to Parquet as JSON.
 ALLELES = "pmnlme_alleles"
 _UNSEEN = ("0", ".")  # PLINK's marks for an allele that no subject of the file carries
+_SPACE = "\N{OPEN BOX}"  # for one in a name
 _MIXED = "mixed"  # in place of the alleles of a marker whose rows do not all count the same one
 _STACKED = (
     "count different alleles in the tables that were stacked. Predict for each file apart, or "
@@ -25,13 +26,15 @@ _STACKED = (
 
 def write_alleles(alleles: pd.DataFrame) -> str:
     """The text that `read_alleles` reads."""
-    return " ".join(alleles.reset_index().to_numpy(object).ravel())
+    fields = alleles.reset_index().to_numpy(object).ravel()
+    return " ".join(each.replace(" ", _SPACE) for each in fields)
 
 
 @lru_cache(maxsize=4)
 def read_alleles(text: str) -> pd.DataFrame:
     """The counted and the other allele, indexed by marker."""
-    fields = np.array(text.split(), dtype=object).reshape(-1, 3)
+    words = [each.replace(_SPACE, " ") for each in text.split(" ")] if text else []
+    fields = np.array(words, dtype=object).reshape(-1, 3)
     table = pd.DataFrame(fields, columns=["marker", "counted", "other"], dtype="str")
     return table.drop_duplicates("marker").set_index("marker")
 

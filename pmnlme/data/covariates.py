@@ -101,6 +101,22 @@ class Covariates:
         tables = tuple(replace(x, rows=x.rows[groups.first]).spread(names, labels) for x in holders)
         return type(self)(labels, pd.DataFrame(), groups.index[:0], tables, ()), groups
 
+    def typed_only(self, key: str, names: pd.Index) -> pd.DataFrame:
+        """These columns for the labels of `key` that have them all, but no observation."""
+        keyed = [
+            x.table[~np.isin(np.arange(len(x.table)), x.rows)] for x in self.grouped if x.key == key
+        ]
+        named = any(x.key == key for x in self.grouped) or key not in self.records
+        own = (
+            [] if named or self.labels(key).nunique() < len(self.subjects) else self.unobserved[1:]
+        )
+        for table in (each for each in (*keyed, *own) if len(each)):
+            if table.columns.is_unique and names.isin(table.columns).all():
+                table = pd.DataFrame(table)[names]
+                if all(kind.kind in "biuf" for kind in table.dtypes.unique()):
+                    return table[np.isfinite(table.to_numpy(np.float32).sum(axis=1))]
+        return pd.DataFrame(np.zeros((0, len(names))), pd.Index([], dtype="str"))
+
     def _subject_tables(self, names: Sequence[str] | pd.Index) -> list[pd.DataFrame]:
         """Tables with a row for each subject, which hold these columns if any table does."""
         holders = (each for each in self.grouped if each.table.columns.isin(names).any())

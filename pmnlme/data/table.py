@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from typing import Self
@@ -205,6 +206,16 @@ class Data(Layout):
         """The same data with only these of the subject tables' columns, and every record."""
         other = copy.copy(self)
         other.covariates = self.covariates.keep([*columns, self.names["dose"]])
+        return other
+
+    def with_column(self, values: pd.Series) -> Self:
+        """The same data with one more covariate, whose `values` are in the order of `subjects`."""
+        other, old, table = copy.copy(self), self.covariates, values.to_frame()
+        tables, unobserved = (
+            (*old.tables, table.set_axis(self.subjects)),
+            (*old.unobserved, table[:0]),
+        )
+        other.covariates = replace(old, tables=tables, unobserved=unobserved)
         return other
 
     @cached_property

@@ -12,7 +12,7 @@ from pmnlme.likelihood.propagation import Coupling
 from pmnlme.likelihood.result import Convergence, Fit
 from pmnlme.likelihood.uncertainty import Uncertainty, assess
 from pmnlme.model.model import Model
-from pmnlme.runtime.messages import listing
+from pmnlme.runtime.messages import check_switches, listing
 from pmnlme.runtime.running import Seed, running
 from pmnlme.saem.loop import Run
 
@@ -37,8 +37,7 @@ def fit(
     progressbar
         Whether long work shows a progress bar.
     """
-    if not isinstance(finish, bool | np.bool_):
-        raise ValueError(f"finish must be True or False, not {finish!r}.")
+    check_switches(finish=finish)
     with running(progressbar) as progress:
         maximum, run = maximize(
             model, model.population(), np.random.default_rng(random_seed), progress, finish=finish

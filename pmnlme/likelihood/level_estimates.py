@@ -35,11 +35,11 @@ class LevelEstimates:
         tables, effects, count = [], mixed.by_group(mixed.effects[..., None]), len(population.owner)
         covariance = found.point.covariance.to_numpy()[:count, :count]
         pulls = mixed.by_group(mixed.response(population.mean_jacobian))
-        variances = [
+        errors = [
             own + (pull * np.tensordot(covariance, pull, 1)).sum(axis=0).clip(min=0)
             for own, pull in zip(mixed.variances(), pulls, strict=True)
         ]
-        for term, mean, variance in zip(population.levels, effects, variances, strict=True):
+        for term, mean, variance in zip(population.levels, effects, errors, strict=True):
             names = [population.names[j] for j in term.random]
             index = pd.MultiIndex.from_product([[term.name], term.grouping.labels, names])
             estimate, se = (
@@ -54,8 +54,9 @@ class LevelEstimates:
                 "upper": estimate + half,
             }
             tables.append(pd.DataFrame(columns, index))
-        index, drawn = shares(population, found.omegas)
-        table = describe_draws(drawn[1:], index).assign(estimate=drawn[0])
+        index, variances = components(population, found.omegas)
+        drawn = shares(index, variances)
+        table = describe_draws(drawn[1:], index).assign(estimate=drawn[0], variance=variances[0])
         # A share of zero or one is the end of its own interval.
         table = table.assign(
             lower=np.fmin(table["lower"], drawn[0]), upper=np.fmax(table["upper"], drawn[0])
@@ -88,15 +89,20 @@ class LevelEstimates:
         )
 
 
-def shares(population: PopulationModel, omegas: Array) -> tuple[pd.MultiIndex, Array]:
-    """Each random effect's share of its parameter's variance, for rows of standard deviations."""
+def components(population: PopulationModel, omegas: Array) -> tuple[pd.MultiIndex, Array]:
+    """The variances (set, component) of the parameters that have a level, from their omegas."""
     effects = [(j, term) for term in population.random_terms for j in term.random]
     params, shared = np.array([j for j, _ in effects]), [j for j, term in effects if term.name]
     variances = omegas**2 * [term.scale for _, term in effects] + 1e-300
-    found = np.round(variances / (variances @ (params[:, None] == params)), 15)
     order = [at for at in np.argsort(params, kind="stable") if params[at] in shared]
     labels = [(population.names[params[at]], effects[at][1].name or "subject") for at in order]
-    return pd.MultiIndex.from_tuples(labels, names=["param", "level"]), found[..., order]
+    return pd.MultiIndex.from_tuples(labels, names=["param", "level"]), variances[..., order]
+
+
+def shares(index: pd.MultiIndex, variances: Array) -> Array:
+    """Each of the `components` as a share of its parameter's variance."""
+    params = index.get_level_values("param").to_numpy()
+    return np.round(variances / (variances @ (params[:, None] == params)), 15)
 
 
 def describe_draws(draws: Array, index: pd.Index) -> pd.DataFrame:

@@ -202,7 +202,7 @@ class Fit(Shown):
             [
                 self.estimates,
                 *(
-                    [self.levels.shares.rename(columns={"estimate": "share"})]
+                    [self.levels.shares.iloc[:, :4].rename(columns={"estimate": "share"})]
                     if self.levels
                     else []
                 ),

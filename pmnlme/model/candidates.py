@@ -12,8 +12,10 @@ from pmnlme.data.design import Design
 from pmnlme.model.model import Model
 from pmnlme.population.candidate_matrix import CandidateMatrix
 from pmnlme.population.inclusion import Inclusion, check_params, for_param
-from pmnlme.population.population_model import Effects
-from pmnlme.runtime.arrays import Array, chunks
+from pmnlme.population.population_model import Effects, PopulationModel
+from pmnlme.runtime.arrays import chunks
+
+DUPLICATE = "duplicate of "
 
 type Pair = tuple[int, int]  # a parameter, and one of the terms in its pool
 
@@ -25,6 +27,7 @@ class Candidates:
     model: Model
     pools: Mapping[int, CandidateMatrix]
     set_aside: Mapping[str, str]
+    least: Mapping[int, int]  # each pool's `min_carriers`
 
     @classmethod
     def prepare(cls, model: Model, min_carriers: int | None) -> Self:
@@ -33,15 +36,16 @@ class Candidates:
             raise ValueError(f"min_carriers must be a whole number, not {min_carriers!r}.")
         population, reasons = model.population(), dict[str, str]()
         screened: dict[tuple[Design, bool], CandidateMatrix] = {}
-        pools = {}
+        pools, least = {}, {}
         for name, design in model.candidate_designs.items():
+            index, default = population.names.index(name), min(5, -(-len(design.values) // 10))
+            least[index] = default if min_carriers is None else int(min_carriers)
             if (key := (design, model.params[name].estimate)) not in screened:
-                least = min(5, -(-len(design.values) // 10))
-                common = _common(design, least if min_carriers is None else min_carriers, reasons)
+                common = _common(design, least[index], reasons)
                 screened[key] = _distinct(
                     CandidateMatrix.standardise(common, centred=key[1]), reasons
                 )
-            pool, index = screened[key], population.names.index(name)
+            pool = screened[key]
             explained = pool.times(population.basis(index)) ** 2
             inside = explained.sum(axis=1) > (1 - 5e-6) * pool.norms
             known = np.bincount(pool.design.term_of, inside, len(pool)) > 0
@@ -50,17 +54,17 @@ class Candidates:
                 reasons[term] = f"already on {name}, or collinear with the covariates that are"
             if not known.all():
                 pools[index] = pool.take(np.flatnonzero(~known))
-        return cls(model, pools, reasons)
+        return cls(model, pools, reasons, least)
 
     @property
     def count(self) -> int:
         """The number of (parameter, candidate) pairs searched."""
         return sum(map(len, self.pools.values()))
 
-    def restrict(self, terms: Mapping[int, Array]) -> Self:
-        """Only these terms of each pool, numbered anew."""
-        pools = {param: self.pools[param].take(at) for param, at in terms.items() if len(at)}
-        return type(self)(self.model, pools, self.set_aside)
+    @cached_property
+    def population(self) -> PopulationModel:
+        """That of the model, with no candidate in."""
+        return self.model.population()
 
     def inclusion(self, given: Any = None) -> dict[int, Inclusion]:
         """The inclusion prior of each pool."""
@@ -155,7 +159,7 @@ def _distinct(pool: CandidateMatrix, reasons: dict[str, str]) -> CandidateMatrix
         at = copies[part]
         own, other = pool.matrix[rows[at]], pool.matrix[rows[twin[at]]]
         at = at[np.minimum(np.abs(own - other).max(axis=1), np.abs(own + other).max(axis=1)) < 1e-4]
-        reasons |= zip(terms[single[at]], "duplicate of " + terms[single[twin[at]]], strict=True)
+        reasons |= zip(terms[single[at]], DUPLICATE + terms[single[twin[at]]], strict=True)
         dropped[single[at]] = True
     return pool.take(np.flatnonzero(~dropped))
 

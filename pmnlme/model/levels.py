@@ -1,10 +1,11 @@
 """Levels of random effects above the subject: what the user states, and its check against data."""
 
+import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import combinations
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -65,6 +66,12 @@ class Level:
         checked = None if self.kinship is None else Kinship(self.kinship)
         for name, value in (("by", str(self.by)), ("params", params), ("checked_kinship", checked)):
             object.__setattr__(self, name, value)
+
+    def on(self, params: Sequence[str]) -> Self:
+        """The same level on other parameters, which does not check its kinship again."""
+        other = copy.copy(self)
+        object.__setattr__(other, "params", tuple(params))
+        return other
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"kinship": None}  # which the checked one holds too

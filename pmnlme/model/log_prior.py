@@ -39,10 +39,11 @@ class LogPrior:
     def __init__(self, priors: Priors, population: PopulationModel, width: Array) -> None:
         self._population, self._lkj = population, priors.lkj or 1.0
         labels = population.labels
-        self.at = np.array(
-            [at for at, label in enumerate(labels) if label in priors.given], dtype=int
-        )
-        self._priors = [priors.given[labels[at]] for at in self.at]
+        # A level that a search adds takes the prior that the user gave every omega.
+        levels = [x.label for x in population.quantities if x.level and x.kind == "omega"]
+        given = {label: priors.omega for label in levels if priors.omega} | dict(priors.given)
+        self.at = np.array([at for at, label in enumerate(labels) if label in given], dtype=int)
+        self._priors = [given[labels[at]] for at in self.at]
         self.active = bool(self._priors) or (self._lkj != 1 and len(population.where("corr")) > 0)
         if not self.active:
             return

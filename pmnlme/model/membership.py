@@ -12,6 +12,8 @@ from pmnlme.population.random_term import RandomTerm
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
+REPLICATE = "(replicate)"  # starts the name of a column that a search made, which new tables lack
+
 
 class _Members:
     """At one level. A group is fitted, or only in the kinship, or unrelated to any other."""
@@ -100,7 +102,7 @@ class Membership:
             f"New subjects {listing(subjects[level.unlabelled])} need the column "
             f"{level.term.grouping.by!r}, which says who shares a group."
             for level in self.levels
-            if level.unlabelled.any()
+            if level.unlabelled.any() and not level.term.grouping.by.startswith(REPLICATE)
         )
 
     def check_unmoved(self, subjects: pd.Index, known: Array) -> None:

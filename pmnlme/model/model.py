@@ -209,7 +209,10 @@ class Model(Shown):
         return curve, self.observation.random(curve, self.observation.values(phi[:, :1]), rng, rows)
 
     def population(
-        self, added: Sequence[Effects] = (), blocks: Blocks | None = None
+        self,
+        added: Sequence[Effects] = (),
+        blocks: Blocks | None = None,
+        levels: Sequence[RandomTerm] | None = None,
     ) -> PopulationModel:
         """The population model, with more effects or other random effects if given."""
         offset, effects = self.effects(self.designs, self.data.n_subjects)
@@ -219,7 +222,7 @@ class Model(Shown):
             offset,
             ordered,
             self.blocks if blocks is None else blocks,
-            self.level_terms,
+            self.level_terms if levels is None else levels,
         )
 
     def effects(self, designs: Mapping[str, Design], count: int) -> tuple[Array, list[Effects]]:

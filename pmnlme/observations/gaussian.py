@@ -14,7 +14,7 @@ from pmnlme.observations import autocorrelation
 from pmnlme.observations.autocorrelation import TIME
 from pmnlme.observations.residual import ObservationModel, Values, root_mean_square
 from pmnlme.runtime.arrays import Array
-from pmnlme.runtime.messages import listing
+from pmnlme.runtime.messages import check_switches, listing
 
 
 class Gaussian(ObservationModel):
@@ -44,8 +44,7 @@ class Gaussian(ObservationModel):
             raise ValueError(
                 f"residual must be one of {listing(self.KINDS)} or an Observation, not {name!r}."
             )
-        if not isinstance(autocorrelated, bool | np.bool_):
-            raise ValueError(f"autocorrelated must be True or False, not {autocorrelated!r}.")
+        check_switches(autocorrelated=autocorrelated)
         self.name, self.autocorrelated = name, bool(autocorrelated)
         names, self.equation = self.KINDS[name]
         if autocorrelated:

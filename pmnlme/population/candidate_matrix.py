@@ -5,9 +5,12 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
+from scipy.linalg.lapack import dpstrf
 
 from pmnlme.data.design import Design
 from pmnlme.runtime.arrays import Array, chunks
+from pmnlme.runtime.partition import Partition
 
 
 class Precision(NamedTuple):
@@ -111,6 +114,49 @@ class CandidateMatrix:
                 shared = (columns.reshape(-1, len(weight)) @ factor).reshape(*columns.shape[:2], -1)
                 blocks[-1] -= np.einsum("twk,tvk->twv", shared, shared)
         return np.concatenate(blocks)
+
+    @cached_property
+    def root(self) -> Array:
+        """Columns (unit, k), no more of them than units, whose outer product is ``X X'``."""
+        count, units = self.matrix.shape
+        if count < units:
+            return self.matrix.T.astype(float)
+        blocks = (self.matrix[part].astype(float) for part in chunks(count, units))
+        root, order, rank, _ = dpstrf(sum(x.T @ x for x in blocks), lower=1)
+        return np.tril(root)[np.argsort(order), :rank]
+
+    def kinship_root(self) -> Array:
+        """R, with ``R R' = Z Z' / q + 1 / units`` for the centred columns Z.
+
+        Without the constant the kinship would have no variance along the intercept, and maximum
+        likelihood would favour it for that alone, even among unrelated subjects.
+        """
+        sizes = _sizes(self.design)
+        centred = (self.root - sizes @ self.root / sizes.sum()) / len(self.matrix) ** 0.5
+        return np.column_stack([centred, np.full(len(sizes), len(self.twins) ** -0.5)])
+
+    def kinship(self, units: Array, others: Array) -> Array:
+        """That product among some `units`, and `others` (row, column) that are not standardised."""
+        root, count = self.kinship_root()[units], len(self.matrix)
+        rest = np.zeros((len(units) + len(others), len(others)))
+        for part in chunks(count, len(rest)) if len(others) else ():
+            new = (others[:, part] - self.centre[part]) / self.spread[part]
+            every = np.vstack([self.matrix[part][:, units].T, new]) - self.mean[part]
+            rest += every @ every[len(units) :].T / count
+        rest += 1 / len(self.twins)
+        return np.block([[root @ root.T, rest[: len(units)]], [rest.T]])
+
+    @cached_property
+    def twins(self) -> Partition:
+        """The subjects whose candidates are all equal."""
+        values = self.design.values
+        # A few columns are usually enough to tell all apart.
+        for part in (slice(None, None, len(self.matrix) // 60 + 1), slice(None)):
+            rows = np.ascontiguousarray(values[:, part] + 0)
+            codes = pd.factorize(np.array([hash(row.tobytes()) for row in rows]))[0]
+            if codes.max() + 1 == len(codes):
+                break
+        return Partition(codes[self.index])
 
     @cached_property
     def by_width(self) -> list[tuple[Array, Array]]:

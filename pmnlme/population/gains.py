@@ -50,6 +50,13 @@ class Gains:
         ]
         return replace(self, score=self.score - sign * (shared @ shift), information=left)
 
+    def take(self, terms: Array) -> Self:
+        """Those of some terms, in increasing order."""
+        groups = zip(self.information, self.pool.by_width, strict=True)
+        kept = [each[np.isin(own, terms)] for each, (own, _) in groups]
+        score = self.score[self.pool.design.columns(terms)]
+        return type(self)(self.pool.take(terms), score, [each for each in kept if len(each)])
+
     def _by_term(self, values: list[Array]) -> Array:
         if len(values) == 1:
             return values[0]

@@ -145,16 +145,18 @@ class MixedModel:
             return own
         return own + self._felt @ self.response(moves)[self.cells.index]
 
-    def precision(self, param: int, units: Partition | None) -> Precision:
-        """P for the mean of one parameter, when the subjects of each of the `units` move alike."""
-        weight = self.near.weight[:, param, param]
+    def precision(self, along: int | Array, units: Partition | None) -> Precision:
+        """P along a parameter or a direction, if the subjects of each of the `units` move alike."""
+        axis = np.eye(self.shift.shape[1])[along] if np.ndim(along) == 0 else np.asarray(along)
+        at = np.flatnonzero(axis)
+        weight = self.near.weight[:, at[:, None], at] @ axis[at] @ axis[at]
         if self._nesting is None and units is None:
             return Precision(weight)
         units = Partition(np.arange(len(weight))) if units is None else units
         weight, factors = units.sum(weight), list[Any]()
         if self._nesting is None:
             return Precision(weight)
-        link = units.matrix @ _scattered(self._felt[:, param, None], self.cells)
+        link = units.matrix @ _scattered(axis[None, at] @ self._felt[:, at], self.cells)
         for groups, root in self._nested:
             factor = csc_array(link @ _scattered(root, groups))
             # A group that lies within one unit changes only that unit's weight.

@@ -86,6 +86,7 @@ class Priors:
     lkj: float | None = None
     inclusion: Any = None
     slab: Any = None
+    omega: ScalarPrior | None = None  # for every omega that has none of its own
 
     def flattened(self, shared: Sequence[str]) -> Self:
         """Without those on the omegas of these parameters, for when their levels are added in."""
@@ -110,6 +111,7 @@ class Priors:
             for key, value in (own | dict(priors)).items()
             if key in known
         }
+        every = None
         if "omega" in priors and "omega" not in params:
             every = ScalarPrior("omega", priors["omega"])
             omegas = [f"omega[{name}]" for name in params if params[name].omega is None]
@@ -128,6 +130,5 @@ class Priors:
         lkj = priors.get("corr")
         if lkj is not None and not (isinstance(lkj, Real) and float(lkj) >= 1):
             raise ValueError(f"priors['corr'] is the eta of an LKJ prior, at least 1; not {lkj!r}.")
-        return cls(
-            given, None if lkj is None else float(lkj), priors.get("inclusion"), priors.get("slab")
-        )
+        lkj = None if lkj is None else float(lkj)
+        return cls(given, lkj, priors.get("inclusion"), priors.get("slab"), every)

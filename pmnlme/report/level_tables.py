@@ -6,8 +6,9 @@ import pandas as pd
 
 from pmnlme.bayes.names import level_names
 from pmnlme.bayes.posterior import draws_of, flat, levels_of
-from pmnlme.likelihood.level_estimates import LevelEstimates, describe_draws
+from pmnlme.likelihood.level_estimates import LevelEstimates, describe_draws, shares
 from pmnlme.report.results import is_posterior, origin
+from pmnlme.report.tables import summary
 from pmnlme.selection.result import Selection
 
 _NONE = "This result has no levels. Give its model some, as in Model(levels=[Level(...)])."
@@ -41,7 +42,7 @@ def variance_shares(result: Any) -> pd.DataFrame:
 
     The variance is that of the random effects on the working scale, so it leaves out what the
     covariates explain. A kinship's ``omega ** 2`` counts times the mean of its diagonal, and its
-    share is the parameter's genomic heritability.
+    share is the parameter's genomic heritability. The column ``variance`` has the level's own.
 
     Parameters
     ----------
@@ -56,7 +57,17 @@ def variance_shares(result: Any) -> pd.DataFrame:
     (name,) = (str(x) for x, values in posterior.data_vars.items() if "component" in values.dims)
     labels = [tuple(each.split(" | ", 1)) for each in posterior["component"].to_numpy()]
     index = pd.MultiIndex.from_tuples(labels, names=["param", "level"])
-    return describe_draws(flat(posterior, name), index)
+    variances = flat(posterior, name)
+    return describe_draws(shares(index, variances), index).assign(variance=variances.mean(axis=0))
+
+
+def random_variances(result: Any) -> dict[str, float]:
+    """Each parameter's variance from the random effects of all levels."""
+    omegas = summary(result)["estimate"].filter(regex=r"^omega\[")
+    found = {label[len("omega[") : -1]: value**2 for label, value in omegas.items()}
+    if any(" | " in label for label in found):
+        found |= variance_shares(result)["variance"].groupby("param").sum().to_dict()
+    return found
 
 
 def _of_fit(result: Any) -> LevelEstimates:

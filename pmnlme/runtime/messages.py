@@ -11,3 +11,10 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     first = list(islice(items, most + 1))
     shown = [repr(x.item() if isinstance(x, np.generic) else x) for x in first[:most]]
     return ", ".join(shown + ["..."] * (len(first) > most))
+
+
+def check_switches(**given: object) -> None:
+    """Refuse an option that should be True or False and is neither."""
+    for name, value in given.items():
+        if not isinstance(value, bool | np.bool_):
+            raise ValueError(f"{name} must be True or False, not {value!r}.")

@@ -10,13 +10,13 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
-from scipy.linalg.lapack import dpstrf, dtrtri
+from scipy.linalg.lapack import dtrtri
 from scipy.special import logit
 
 from pmnlme.population.candidate_matrix import CandidateMatrix
 from pmnlme.population.inclusion import Inclusion
 from pmnlme.population.population_model import PopulationModel
-from pmnlme.runtime.arrays import Array, chunks
+from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.compiler import kernel
 
 _MOVED = 0.02  # the change in a probability that keeps a run going
@@ -42,13 +42,8 @@ class SampleSpace:
         self, pool: CandidateMatrix, always: Array, metric: Callable[[Array], Array] = np.asarray
     ) -> None:
         self._pool, self._always, self._metric = pool, always, metric
-        self.matrix = matrix = np.require(pool.matrix, np.float32, ["C", "W"])
-        count, units = matrix.shape
-        if units <= count:  # fewer columns that have the same outer product
-            blocks = (matrix[part].astype(float) for part in chunks(count, units))
-            root, order, rank, _ = dpstrf(sum(x.T @ x for x in blocks), lower=1)
-            matrix = np.tril(root)[np.argsort(order), :rank].T
-        columns = self._project(matrix[:, pool.index].T.astype(float))
+        self.matrix = np.require(pool.matrix, np.float32, ["C", "W"])
+        columns = self._project(pool.root[pool.index])
         values, vectors = np.linalg.eigh(columns.T @ metric(columns))
         kept = values > 1e-10 * values[-1]
         self.eigenvalues, self.vectors = (

@@ -7,6 +7,7 @@ import numpy as np
 
 from pmnlme.likelihood.screening import Screen
 from pmnlme.population.population_model import Blocks, PopulationModel, canonical
+from pmnlme.selection.guard import Guard
 from pmnlme.selection.penalties import Choice
 from pmnlme.selection.scored_models import Scored, ScoredModels
 
@@ -15,16 +16,21 @@ _DOUBT = 3.0  # how far, in the criterion, a screened move may be misjudged
 
 
 def covariate_moves(
-    models: ScoredModels, parent: Scored, *, add: bool = True, drop: bool = True
+    models: ScoredModels,
+    parent: Scored,
+    *,
+    add: bool = True,
+    drop: bool = True,
+    guard: Guard | None = None,
 ) -> list[Choice]:
     """The few adds, drops and swaps that the screen expects most from.
 
     From the best model its most promising add and drop are always fitted, as a check on the screen.
     """
     assert parent.maximum is not None
-    (support, blocks), penalty = parent.choice, models.penalty
+    support, penalty = parent.choice.support, models.penalty
     screen = Screen(models.candidates, parent.maximum, support)
-    smaller = {pair: Choice(support - {pair}, blocks) for pair in sorted(support)}
+    smaller = {pair: parent.choice._replace(support=support - {pair}) for pair in sorted(support)}
     saved = {pair: penalty.entry(choice, pair[0])[pair[1]] for pair, choice in smaller.items()}
     drops = {smaller[pair]: screen.drop(pair) - saved[pair] for pair in smaller if drop}
     adds: dict[Choice, float] = {}
@@ -32,15 +38,18 @@ def covariate_moves(
     for param in models.candidates.pools if add else ():
         chosen = [term for owner, term in support if owner == param]
         room = _has_room(models, parent.maximum.population, param, chosen)
-        for pair, change in screen.entries(param, swaps=drop):
+        for pair, change in screen.entries(param, smaller if drop else ()):
             if not room and (pair is None or pair[0] != param):
                 continue
             rest = parent.choice if pair is None else smaller[pair]
             change = change + penalty.entry(rest, param) - (0 if pair is None else saved[pair])
             change[chosen] = np.inf
-            top = np.argpartition(change, min(_MOST, len(change) - 1))[:_MOST]
-            for term in np.sort(top[np.isfinite(change[top])]):
-                choice = Choice(rest.support | {(param, int(term))}, blocks)
+            top = np.argpartition(change, min(2 * _MOST, len(change) - 1))[: 2 * _MOST]
+            kept = [term for owner, term in rest.support if owner == param]
+            for term in np.sort(top[np.isfinite(change[top])]).tolist():
+                if guard and change[term] < _DOUBT and guard.twin(param, term, kept) is not None:
+                    continue
+                choice = rest._replace(support=rest.support | {(param, term)})
                 (adds if pair is None else swaps)[choice] = change[term]
 
     expected = adds | drops | swaps
@@ -69,7 +78,7 @@ def random_effect_moves(
     models: ScoredModels, parent: Scored, *, params: Sequence[int]
 ) -> list[Choice]:
     """Add, drop or swap one random effect, join two blocks, or free one effect from its block."""
-    support, blocks = parent.choice
+    support, blocks, _ = parent.choice
     present = [j for j in params if any(j in block for block in blocks)]
     absent = [j for j in params if j not in present]
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from pmnlme.likelihood.maximum import Maximum
-from pmnlme.likelihood.screening import forward_columns
 from pmnlme.model.candidates import Candidates, Pair
 from pmnlme.population.inclusion import Inclusion, for_param, variances
 from pmnlme.population.mixed_model import MixedModel
@@ -76,27 +75,16 @@ class Path:
         return lambda values: mixed.times(values[:, None])[:, 0]
 
     def run(
-        self,
-        rng: np.random.Generator,
-        progress: Progress,
-        grid: slice = slice(None),
-        support: frozenset[Pair] | None = None,
+        self, support: frozenset[Pair], rng: np.random.Generator, progress: Progress
     ) -> list[Map]:
-        """The MAP at these grid positions, each from forward selection or else from `support`."""
+        """The MAP at each spike variance, from a start that has `support` in."""
         base, found, pools = self.base, self.base.integrals, self.candidates.pools
         population, marginal = base.population.flattened(), base.marginal
         random, (centre, root) = population.random, found.conditional
         coef = base.population.unpack(base.theta)[0]
         eta, effects, starts = found.values(centre) - population.mean(coef), 0 * found.mean, {}
         for param, setting in self.settings.items():
-            if support is None:
-                columns = forward_columns(
-                    base, param, pools[param], most=pools[param].matrix.shape[1] // 5 + 1
-                )
-            else:
-                columns = pools[param].design.columns(
-                    [term for p, term in sorted(support) if p == param]
-                )
+            columns = pools[param].design.columns([x for j, x in sorted(support) if j == param])
             beta, effects[:, param] = setting.space.least_squares(eta[:, param], columns)
             starts[param] = columns, beta
         root, eta = (found.chol @ root)[:, random], (eta - effects)[:, random]
@@ -115,7 +103,7 @@ class Path:
 
         priors = marginal.priors.flattened(base.population.shared_names)
         maps, given = list[Map](), replace(marginal, population=population, priors=priors).log_prior
-        for at in range(len(next(iter(self.settings.values())).spikes))[grid]:
+        for at in range(len(next(iter(self.settings.values())).spikes)):
             parts = {
                 param: CandidateEffects(
                     each.space,

@@ -14,10 +14,11 @@ from pmnlme.runtime.arrays import Array
 
 
 class Choice(NamedTuple):
-    """One model of a search: the chosen candidates, and the blocks of random effects."""
+    """One model of a search: the chosen candidates, the blocks of random effects, added levels."""
 
     support: frozenset[Pair]
     blocks: Blocks
+    levels: frozenset[tuple[str, int]] = frozenset()  # each with its kind and its parameter
 
 
 class Penalty(Protocol):
@@ -73,12 +74,14 @@ class Extended:
     N is the number of subjects. A factor counts its columns in the first charge, and once in the
     second. The second stands for a prior on the support, so candidates whose prior the user gave
     pay twice that prior's log odds against them in its place. `elsewhere` counts the other pairs
-    that belong to the same search but not to these pools.
+    that belong to the same search but not to these pools. Each variance or correlation that a
+    search adds costs log N too, and `added` counts those that the candidates' model has already.
     """
 
     candidates: Candidates
     inclusion: Mapping[int, Inclusion]
     elsewhere: int = 0
+    added: int = 0
     name: str = "ebic"
 
     def _size(self, support: frozenset[Pair], more: int | None = None) -> float:
@@ -92,15 +95,23 @@ class Extended:
             log_odds += prior.stated_log_odds(count)
         return multiplicity(searched, chosen) - 2 * log_odds
 
-    def _own(self, param: int, terms: int | slice) -> Array:
+    def _own(self, param: int, terms: list[int] | slice) -> Array:
         widths = self.candidates.pools[param].design.widths[terms]
         stated = np.nan_to_num(self.inclusion[param].log_odds[terms])
         return widths * np.log(self.candidates.model.data.n_subjects) - 2 * stated
 
     def total(self, choice: Choice, population: PopulationModel) -> float:
         """See `Penalty`."""
-        own = sum(float(self._own(*pair)) for pair in sorted(choice.support))
-        return own + self._size(choice.support)
+        own = sum(float(self._own(j, [term])[0]) for j, term in sorted(choice.support))
+        written = self.candidates.population
+        added = self.added + population.size - len(population.owner)
+        added -= written.size - len(written.owner)
+        return own + self._size(choice.support) + added * np.log(len(written.design))
+
+    def of_terms(self, others: frozenset[Pair], param: int, terms: list[int]) -> float:
+        """The charge for one parameter's terms beside the `others`, up to a constant."""
+        support = others | {(param, term) for term in terms}
+        return float(self._own(param, terms).sum()) + self._size(support)
 
     def entry(self, choice: Choice, param: int) -> Array:
         """See `Penalty`."""

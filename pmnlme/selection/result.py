@@ -23,6 +23,13 @@ _PATH = {
     "threshold": ("spike",),
     "models": ("spike",),
 }
+# The other tables, with the levels of their index that a file holds as columns.
+_TABLES = {
+    "groups": [],
+    "adjustments": ["added"],
+    "scores": ["param", "covariate"],
+    "stand_ins": [],
+}
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,11 @@ class Selection(Shown):
         The spike-and-slab path of each parameter, from `select`.
     groups
         From `scan`: each group's size, choice and criterion, or its error.
+    adjustments
+        From `select` and `scan`: each random effect or correlation that was added. ``gain`` is how
+        much lower eBIC is than in the best model without it, which has ``size_without`` candidates.
+    scores, stand_ins
+        What `scores` returns, and the members of the credible sets of `loci`.
     """
 
     selected: Mapping[str, list[str]]
@@ -72,6 +84,9 @@ class Selection(Shown):
     inclusion: pd.Series | None = None
     path: Mapping[str, PathRecord] | None = None
     groups: pd.DataFrame | None = None
+    adjustments: pd.DataFrame | None = None
+    scores: pd.DataFrame | None = None
+    stand_ins: pd.DataFrame | None = None
 
     @cached_property
     def idata(self) -> "DataTree":
@@ -112,8 +127,10 @@ class Selection(Shown):
                 {"spike": record.spikes, "column": plain(record.columns)},
                 {"slab": record.slab},
             )
-        if self.groups is not None:
-            groups["groups"] = frame_to_dataset(self.groups)
+        for name, index in _TABLES.items():
+            if (table := getattr(self, name)) is not None:
+                flat = table.reset_index() if index else table
+                groups[name] = frame_to_dataset(flat.rename_axis(flat.index.name or "row"))
         return xr.DataTree.from_dict(groups)
 
     @classmethod
@@ -124,7 +141,10 @@ class Selection(Shown):
         def children(name: str) -> Any:
             return tree[name].children.items() if name in tree.children else ()
 
-        inclusion = tree.children.get("inclusion")
+        inclusion, tables = tree.children.get("inclusion"), dict[str, Any]()
+        for name in filter(tree.children.__contains__, _TABLES):
+            table = dataset_to_frame(tree[name]).rename_axis("group" if name == "groups" else None)
+            tables[name] = table.set_index(_TABLES[name]) if _TABLES[name] else table
         return cls(
             best=Fit.from_tree(tree["best"], origin),
             selected=json.loads(tree.attrs["selected"]),
@@ -148,7 +168,7 @@ class Selection(Shown):
                 )
                 for name, node in children("path")
             },
-            groups=dataset_to_frame(tree["groups"]) if "groups" in tree.children else None,
+            **tables,
         )
 
     def display(self) -> Display:
@@ -157,12 +177,36 @@ class Selection(Shown):
         lines = [
             f"Selected: {describe_support(self.selected)}",
             f"Random effects: {', '.join(self.best.origin.random_effects) or 'none'}",
-            f"{name} {self.criterion:.2f}, the best of {len(self.table)} models; "
+            *describe_adjustments(self.adjustments),
+            f"{name} {self.criterion:.2f}, chosen from {len(self.table)} models; "
             f"{len(self.set_aside)} candidates set aside",
             self.best.convergence.reason,
         ]
         for what, table in (("refits", self.table), ("groups", self.groups)):
             if table is not None and (failed := (table["error"] != "").sum()):
                 lines.append(f"{failed} {what} failed; see the error column.")
-        rivals = self.table.nsmallest(5, name)[["covariates", "random_effects", "loglik", name]]
+        refused = self.table.get("refused", self.table["error"]) != ""
+        lower = self.table[self.table[name] < self.criterion - 1e-6]
+        if name == "bic_hybrid" and len(lower):
+            lines.append(
+                "The random effects were chosen by bic, so only models with those are shown."
+            )
+            effects = self.table["random_effects"]
+            refused |= effects != effects[self.table["best"]].item()
+        elif len(lower := lower[refused[lower.index]]):
+            lines.append(
+                f"{len(lower)} models with a lower {name} were refused, as in: "
+                f"{lower['refused'][lower[name].idxmin()]}. See the refused column of .table."
+            )
+        shown = self.table[~refused].sort_values(["best", name], ascending=[False, True])
+        rivals = shown[["covariates", "random_effects", "loglik", name]].head()
         return Display("Selection", lines, [rivals, self.best.estimates])
+
+
+def describe_adjustments(table: pd.DataFrame | None) -> list[str]:
+    """A sentence for each row of `Selection.adjustments`."""
+    return [
+        f"Added {words}: eBIC is {gain:.1f} lower than in the best model without it, which has "
+        f"{size} candidate{'s' * (size != 1)}."
+        for words, gain, size in (() if table is None else table.itertuples())
+    ]

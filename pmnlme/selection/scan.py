@@ -27,10 +27,9 @@ from pmnlme.runtime.messages import listing
 from pmnlme.runtime.running import Progress, Seed, running
 from pmnlme.selection.conclusion import conclude
 from pmnlme.selection.moves import covariate_moves
-from pmnlme.selection.penalties import Choice, Extended
+from pmnlme.selection.penalties import Extended
 from pmnlme.selection.result import Selection
-from pmnlme.selection.scored_models import ScoredModels
-from pmnlme.selection.search import descend
+from pmnlme.selection.search import Search, descend
 from pmnlme.selection.select import MAP_KIND, Run, Settings
 
 
@@ -42,6 +41,7 @@ def scan(
     slab: float | Mapping[str, float] | None = None,
     prior: Any = None,
     search: bool = True,
+    adjust: bool = True,
     min_carriers: int | None = None,
     executor: Executor | None = None,
     checkpoint: str | PathLike[str] | None = None,
@@ -50,8 +50,10 @@ def scan(
 ) -> Selection:
     """Run `select` on each group of candidates, then fit the groups' choices together.
 
-    Every eBIC counts all the candidates of all the groups, so more groups do not mean more false
-    positives. A group that fails is reported in ``groups``, and the others are kept.
+    The search of `select` first runs on all the candidates, which settles the adjustments and
+    leaves a support for the groups' choices to improve on. Every eBIC counts all the candidates of
+    all the groups, so more groups do not mean more false positives.
+    A group that fails is reported in ``groups``, and the others are kept.
 
     Parameters
     ----------
@@ -61,7 +63,7 @@ def scan(
         Each candidate's group: a Series or mapping from candidate to group, such as
         ``genotypes.markers["chromosome"]``; a mapping from group to a list of candidates; or a
         function of the name.
-    spikes, slab, prior, search, min_carriers, random_seed, progressbar
+    spikes, slab, prior, search, adjust, min_carriers, random_seed, progressbar
         As for `select`.
     executor
         Runs the groups in parallel, with the same result.
@@ -69,7 +71,7 @@ def scan(
         A folder that keeps each finished group, so that the same call resumes a killed scan.
     """
     with running(progressbar) as progress:
-        settings = Settings.read(model, spikes, slab, search)
+        settings = Settings.read(model, spikes, slab, search, adjust)
         candidates = Candidates.prepare(model, min_carriers)
         inclusion = candidates.inclusion(prior)
         members = _members(candidates, by)
@@ -86,23 +88,32 @@ def scan(
             search,
             min_carriers,
             stated,
+            f"adjust={settings.adjust}",
         )
         store = Checkpoint(checkpoint, identity, random_seed)
         base = maximize(model, model.population(), store.rng(0), progress, ROUGH)[0]
 
+        whole = Search(Extended(candidates, inclusion), base, progress, search, settings.adjust)
+        if search:
+            whole.run()
+        empty = whole.empty()
+        assert empty.maximum is not None
+
         # Workers get the model without its candidates, and each group's own compact columns.
-        light = model.without_candidates()
+        light = whole.models.adjustments.model(empty.choice).without_candidates()
+        added = empty.maximum.population.size - base.population.size
         jobs = [
             _Group(
                 {param: candidates.pools[param].design.take(at) for param, at in terms.items()},
+                candidates.least,
                 *_share(inclusion, terms),
+                added,
                 store.rng(1, index),
             )
             for index, terms in enumerate(members.values())
         ]
-        results = store.run(
-            partial(_select_group, light, settings, base), jobs, executor, progress, "Groups"
-        )
+        work = partial(_select_group, light, replace(settings, adjust=False), empty.maximum)
+        results = store.run(work, jobs, executor, progress, "Groups")
         failed = {
             name: result
             for name, result in zip(members, results, strict=True)
@@ -110,7 +121,7 @@ def scan(
         }
         if failed and len(failed) == len(members):
             raise next(iter(failed.values()))
-        selection = _combine(candidates, inclusion, base, members, results, store.rng(2), progress)
+        selection = _combine(whole, search, members, results, store.rng(2), progress)
     if failed:
         warnings.warn(
             f"Groups {listing(failed)} failed and were left out; see .groups.", stacklevel=2
@@ -168,8 +179,10 @@ def _share(
 @dataclass(frozen=True)
 class _Group:
     designs: Mapping[int, Design]
+    least: Mapping[int, int]
     inclusion: Mapping[int, Inclusion]
     elsewhere: int
+    added: int
     rng: np.random.Generator
 
 
@@ -181,9 +194,10 @@ def _select_group(model: Model, settings: Settings, base: Maximum, group: _Group
             for param, design in group.designs.items()
         },
         {},
+        group.least,
     )
     run = Run(
-        Extended(candidates, group.inclusion, group.elsewhere),
+        Extended(candidates, group.inclusion, group.elsewhere, group.added),
         settings,
         base,
         group.rng,
@@ -195,23 +209,19 @@ def _select_group(model: Model, settings: Settings, base: Maximum, group: _Group
         "selected": describe_support(candidates.names(best.choice.support)),
         "ebic": best.value,
         "table": run.models.table().to_dict("list"),
-        "inclusion": run.probabilities().tolist(),
     }
 
 
 def _combine(
-    candidates: Candidates,
-    inclusion: Mapping[int, Inclusion],
-    base: Maximum,
+    whole: Search,
+    search: bool,
     members: Mapping[str, Mapping[int, Array]],
     results: list[Any],
     rng: np.random.Generator,
     progress: Progress,
 ) -> Selection:
-    """Search among the groups' choices, which may echo one another through relatedness."""
-    picked: dict[int, list[int]] = {param: [] for param in candidates.pools}
-    values = {param: np.full(len(pool), np.nan) for param, pool in candidates.pools.items()}
-    rows, tables = [], []
+    """Score the groups' choices, which may echo one another through relatedness, and search on."""
+    models, rows, tables, supports = whole.models, [], [], []
     for (name, terms), result in zip(members.items(), results, strict=True):
         size = sum(map(len, terms.values()))
         if isinstance(result, Exception):
@@ -219,45 +229,21 @@ def _combine(
             continue
         rows.append((name, size, result["selected"], result["ebic"], ""))
         tables.append(pd.DataFrame(result["table"]).iloc[1:].assign(group=name, best=False))
-        for param, term in result["support"]:
-            picked[param].append(terms[param][term])
-        ends = np.cumsum([len(at) for at in terms.values()])[:-1]
-        for (param, at), part in zip(
-            terms.items(), np.split(np.array(result["inclusion"]), ends), strict=True
-        ):
-            values[param][at] = part
-
-    terms = {param: np.sort(np.array(at, dtype=int)) for param, at in picked.items()}
-    finalists = candidates.restrict(terms)
-    models, blocks = (
-        ScoredModels(finalists, Extended(finalists, *_share(inclusion, terms)), progress),
-        base.population.blocks,
-    )
-    empty = models.begin(Choice(frozenset(), blocks), base, "empty")
-    supports = [
-        frozenset(
-            (param, int(np.searchsorted(terms[param], own[param][term])))
-            for param, term in result["support"]
-        )
-        for own, result in zip(members.values(), results, strict=True)
-        if not isinstance(result, Exception)
-    ]
-    models.score(
-        [Choice(each, blocks) for each in [*supports, frozenset().union(*supports)]],
-        empty,
-        "groups",
-    )
-    descend(models, {"search": covariate_moves})
+        supports.append(frozenset((j, int(terms[j][term])) for j, term in result["support"]))
+    empty, supports = whole.empty(), [*supports, frozenset().union(*supports)]
+    models.score([empty.choice._replace(support=each) for each in supports], empty, "groups")
+    if search:
+        whole.descend()
+    else:
+        descend(models, {"search": partial(covariate_moves, add=False)})
     selection = conclude(models, rng, progress)
     table = pd.concat([selection.table.assign(group="all"), *tables], ignore_index=True)
+    index = models.candidates.index
+    chosen = index.isin([models.candidates.name(pair) for pair in models.best.choice.support])
     return replace(
         selection,
         table=table.rename_axis("model"),
-        inclusion=pd.Series(
-            np.concatenate([[], *values.values()]),
-            candidates.index,
-            name=f"{MAP_KIND} of its group",
-        ),
+        inclusion=pd.Series(chosen * 1.0, index, name=MAP_KIND),
         groups=pd.DataFrame(
             rows, columns=["group", "candidates", "selected", "ebic", "error"]
         ).set_index("group"),

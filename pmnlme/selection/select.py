@@ -1,4 +1,4 @@
-"""Choose among many candidates: the spike-and-slab path, then a search on eBIC."""
+"""Choose among many candidates: a search on eBIC, and the spike-and-slab path."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,17 +13,16 @@ from pmnlme.model.candidates import Candidates
 from pmnlme.model.model import Model
 from pmnlme.population.inclusion import check_params, for_param, variances
 from pmnlme.runtime.arrays import Array
-from pmnlme.runtime.messages import listing
+from pmnlme.runtime.messages import check_switches, listing
 from pmnlme.runtime.running import Progress, Seed, running
 from pmnlme.selection.conclusion import conclude
-from pmnlme.selection.moves import covariate_moves
 from pmnlme.selection.path import Path
-from pmnlme.selection.penalties import Choice, Extended
+from pmnlme.selection.penalties import Extended
 from pmnlme.selection.result import PathRecord, Selection
-from pmnlme.selection.scored_models import ScoredModels
-from pmnlme.selection.search import descend
+from pmnlme.selection.search import Search
 
 MAP_KIND = "inclusion probability, conditional on the MAP"
+_MOST_PATHS = 3  # a path that leads the search elsewhere is followed again from there
 
 
 def select(
@@ -33,16 +32,18 @@ def select(
     slab: float | Mapping[str, float] | None = None,
     prior: Any = None,
     search: bool = True,
+    adjust: bool = True,
     min_carriers: int | None = None,
     random_seed: Seed = None,
     progressbar: bool = True,
 ) -> Selection:
     """Choose which candidates act on which parameters, from up to millions.
 
-    The spike-and-slab MAP is found for each spike variance (Naveau et al. 2024). Each support
-    that passes the threshold is refitted by maximum likelihood and scored by
-    ``eBIC = -2 loglik + |S| log N + 2 log C(Q, |S|)``. N is the number of subjects. Adds, drops and
-    swaps then improve on it.
+    Supports are refitted by maximum likelihood and scored by
+    ``eBIC = -2 loglik + |S| log N + 2 log C(Q, |S|)``, where N is the number of subjects. They come
+    from a deep search, from adds, drops and swaps, and from the spike-and-slab MAP at each spike
+    variance (Naveau et al. 2024). A support is admitted only if each of its terms passes an F test
+    at 0.1 / Q, and there are at most N / 5 of them on a parameter.
 
     Parameters
     ----------
@@ -58,17 +59,22 @@ def select(
         replaces the last term of eBIC, by twice its log odds against the support. With none the
         path uses Beta(1, q), and eBIC is plain.
     search
-        ``False`` stops after the path, which is the published procedure.
+        ``False`` scores only the supports of the path, admits them all and adjusts nothing. That
+        is the published procedure.
+    adjust
+        Whether cheaper explanations compete with the candidates, at log N for each variance or
+        correlation: a polygenic background, an effect of replicates, a missing random effect, and
+        correlations between the searched parameters. ``False`` takes the model as written.
     min_carriers
         Set aside candidates that differ from their commonest value in fewer subjects. By
         default 5, or a tenth of the subjects if that is fewer. Candidates that are held once for
-        each group count groups.
+        each group count groups. Nor may two chosen markers differ from each other in fewer.
     random_seed, progressbar
         As for `fit`.
     """
     rng = np.random.default_rng(random_seed)
     with running(progressbar) as progress:
-        settings = Settings.read(model, spikes, slab, search)
+        settings = Settings.read(model, spikes, slab, search, adjust)
         candidates = Candidates.prepare(model, min_carriers)
         penalty = Extended(candidates, candidates.inclusion(prior))
         base = maximize(model, model.population(), rng, progress, ROUGH)[0]
@@ -84,12 +90,14 @@ class Settings:
     spikes: Any
     slab: Any
     search: bool
+    adjust: bool
 
     @classmethod
-    def read(cls, model: Model, spikes: Any, slab: Any, search: bool) -> Self:
+    def read(cls, model: Model, spikes: Any, slab: Any, search: bool, adjust: bool) -> Self:
         """Refuse options that cannot apply to the model."""
         if not model.candidate_designs:
             raise ValueError("The model has no candidates. List them in Model(candidates=).")
+        check_switches(search=search, adjust=adjust)
         slab = model.checked_priors.slab if slab is None else slab
         for what, setting in (("spikes", spikes), ("slab", slab)):
             check_params(what, setting, model.candidate_designs)
@@ -104,11 +112,11 @@ class Settings:
                 f"The path needs a random effect on {listing(plain)}. Give it one, or leave "
                 "search=True, which handles such candidates."
             )
-        return cls(spikes, slab, search)
+        return cls(spikes, slab, bool(search), bool(search and adjust))
 
 
 class Run:
-    """Score the supports of the path, then search from the best."""
+    """Search, and then follow the path from the best support and score what it passes."""
 
     def __init__(
         self,
@@ -118,20 +126,32 @@ class Run:
         rng: np.random.Generator,
         progress: Progress,
     ) -> None:
-        self._candidates, self._rng, self._progress = penalty.candidates, rng, progress
-        self.models = models = ScoredModels(penalty.candidates, penalty, progress)
-        blocks = base.population.blocks
-        models.begin(Choice(frozenset(), blocks), base, "empty")
-        self._path = Path(
-            penalty.candidates, base, penalty.inclusion, settings.spikes, settings.slab
-        )
-        self._maps = self._path.run(rng, progress) if self._path.settings else []
-        self._choices = [Choice(support, blocks) for support in self._path.supports(self._maps)]
-        # Small supports go first, so that each starts from a fit that is close to it.
-        for choice in sorted(dict.fromkeys(self._choices), key=lambda each: len(each.support)):
-            models.score([choice], models.best, "path")
+        search = Search(penalty, base, progress, settings.search, settings.adjust)
+        self._candidates, self.models = penalty.candidates, (models := search.models)
         if settings.search:
-            descend(models, {"search": covariate_moves})
+            search.run()
+        for _ in range(_MOST_PATHS):
+            start, empty = models.best.choice, search.empty()
+            assert empty.maximum is not None
+            self._path = Path(
+                penalty.candidates, empty.maximum, penalty.inclusion, settings.spikes, settings.slab
+            )
+            support = start.support if settings.search else search.deep_support(empty)
+            self._maps = self._path.run(support, rng, progress) if self._path.settings else []
+            # Terms on a parameter with no random effect are not on the path, and stay as they are.
+            others = frozenset(pair for pair in start.support if pair[0] not in self._path.settings)
+            self._choices = [
+                start._replace(support=x | others) for x in self._path.supports(self._maps)
+            ]
+            for choice in sorted(
+                dict.fromkeys(self._choices), key=lambda x: len(x.support ^ start.support)
+            ):
+                models.score([choice], models.best, "path")
+            if settings.search:
+                search.descend()
+            best = models.settle().choice
+            if not settings.search or best == start or best in self._choices:
+                break
 
     def _chosen(self, param: int) -> Array:
         terms = [term for owner, term in self.models.best.choice.support if owner == param]
@@ -162,15 +182,10 @@ class Run:
     def probabilities(self) -> pd.Series:
         """Slab probabilities at the widest spike whose MAP has the chosen support.
 
-        If the path never met that support, the MAP is sought again starting from it. Candidates
-        on a parameter with no random effect are not on the path, and get 0 or 1.
+        Candidates on a parameter with no random effect are not on the path, and get 0 or 1. So do
+        all, if no spike has that support.
         """
-        maps, path, found = self._maps, self._path, {}
-        if maps:
-            wanted = frozenset(x for x in self.models.best.choice.support if x[0] in path.settings)
-            if wanted not in path.supports(maps):
-                maps = path.run(self._rng, self._progress, slice(None, None, 5), wanted)
-            misses = np.array([len(each ^ wanted) for each in path.supports(maps)])
-            found = path.probabilities(maps[np.flatnonzero(misses == misses.min())[-1]])
+        matches = [at for at, x in enumerate(self._choices) if x == self.models.best.choice]
+        found = self._path.probabilities(self._maps[matches[-1]]) if matches else {}
         values = [found.get(param, self._chosen(param)) for param in self._candidates.pools]
         return pd.Series(np.concatenate([[], *values]), self._candidates.index, name=MAP_KIND)

@@ -23,6 +23,7 @@ from pmnlme.selection.scored_models import ScoredModels
 from pmnlme.selection.search import Moves, descend
 
 MOST_EXHAUSTIVE = 4096
+_STAGES = ("random effects", "covariates")
 _DIRECTIONS = ("both", "forward", "backward", "exhaustive")
 
 
@@ -42,12 +43,16 @@ def stepwise(
     The search alternates until nothing changes: random effects with the covariates held, then
     covariates with the random effects held. A factor enters or leaves whole.
 
+    By default each stage has its own criterion (Delattre and Poursat 2020). The covariates are
+    chosen by the hybrid BIC, and the random effects by ``-2 loglik + dim(Omega) log N``. Random
+    effects that collapse, or have a correlation of 1, are then refused.
+
     Parameters
     ----------
     model
         A `Model`. Its random effects and covariance are where the search starts.
     criterion
-        ``"bic_hybrid"``, ``"bic"``, ``"bic_ntot"`` or ``"aic"``.
+        ``"bic_hybrid"`` for those two; or ``"bic"``, ``"bic_ntot"`` or ``"aic"`` for both stages.
     random_effects
         Whether to search the random effects too, or the names of the parameters to search.
     direction
@@ -70,6 +75,7 @@ def stepwise(
         raise ValueError("There is nothing to search: give candidates or random_effects=True.")
     with running(progressbar) as progress:
         candidates = Candidates.prepare(model, min_carriers=1)
+        two = criterion == "bic_hybrid" and bool(params)
         models = ScoredModels(candidates, Counted(criterion, candidates), progress, executor)
         start = ("full" if direction == "backward" else "empty") if start is None else start
         first = Choice(_support(candidates, start), model.blocks)
@@ -89,9 +95,34 @@ def stepwise(
             kinds["covariates"] = partial(covariate_moves, add=add, drop=drop)
         if structures:
             _exhaust(models, structures)
-        else:
+        if two:
+            _alternate(models, kinds, first, params)
+        elif not structures:
             descend(models, kinds)
         return conclude(models, rng, progress)
+
+
+def _alternate(
+    models: ScoredModels, kinds: Mapping[str, Moves], choice: Choice, params: Sequence[int]
+) -> None:
+    """Take the two stages in turn until a model repeats, and leave that one the best.
+
+    With the covariates held, ``bic`` charges just the entries of Omega, at log N.
+    """
+    hybrid, plain, seen = models.penalty, Counted("bic", models.candidates), set[Choice]()
+    effects, covariates = ({k: x for k, x in kinds.items() if k == name} for name in _STAGES)
+    while True:
+        models.focus(plain, lambda x, held=choice.support: x.support == held, regular=True)
+        descend(models, effects)
+        while models.refuse_if_collapsed(params):
+            descend(models, effects)
+        if (choice := models.best.choice) in seen:
+            return models.focus(hybrid, choice.__eq__, regular=True)
+        seen.add(choice)
+        # A covariate may leave a correlation at 1, which the next stage then removes.
+        models.focus(hybrid, lambda x, held=choice.blocks: x.blocks == held, regular=False)
+        descend(models, covariates)
+        choice = models.settle().choice
 
 
 def _searched(model: Model, given: bool | Sequence[str]) -> list[int]:

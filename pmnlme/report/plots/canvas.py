@@ -13,9 +13,11 @@ import xarray as xr
 from arviz_base import rcParams
 from arviz_plots import PlotCollection
 
+from pmnlme.report.plots.labels import place
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
+_MOST_NOTES = 30
 _BACKENDS = ("matplotlib", "plotly", "bokeh", "none")
 # The theme's colours, under the names that they have by default; red is an alarm in any theme.
 BLUE, ORANGE, GREY, INK, RED = "C0", "C1", "B3", "B1", "#d62728"
@@ -52,6 +54,11 @@ class Canvas:
             }
         if "figsize" in (figure_kwargs or {}):
             del options["figsize_units"]
+            dots = (figure_kwargs or {}).get("figsize_units", "inches") == "dots"
+            inches = tuple(np.divide((figure_kwargs or {})["figsize"], 100 if dots else 1))
+        # At least this much of a panel is left by its labels, its title and a legend.
+        rows = -(-len(titles) // columns)
+        self.inches = max((inches[0] - 1.5) / columns - 0.8, 0.2), max(inches[1] / rows - 0.9, 0.2)
         options |= shared
         layout = xr.Dataset({"title": ("panel", list(titles))}, {"panel": np.arange(len(titles))})
         self.collection = PlotCollection.wrap(
@@ -164,18 +171,30 @@ class Panel:
             float(at), self.target, color=color, width=1, linestyle="C1"
         )
 
-    def note(self, x: float, y: float, text: str, align: str = "left") -> None:
-        """Text just above a point."""
-        self._draw.text(
-            float(x),
-            float(y),
-            self._canvas.literal(text, 32),
-            self.target,
-            size=8,
-            color=INK,
-            horizontal_align=align,
-            vertical_align="bottom",
-        )
+    def notes(
+        self, x: Any, y: Any, texts: Sequence[str], across: Sequence[float], up: Sequence[float]
+    ) -> None:
+        """Set the ranges of the axes, and label the first points, as far as there is room."""
+        self.limits("x", *across)
+        self.limits("y", *up)
+        corner, extent = np.array([across[0], up[0]]), np.array([np.ptp(across), np.ptp(up)])
+        points = np.column_stack([x, y])[:_MOST_NOTES]
+        texts = [
+            str(each) if len(str(each)) <= 32 else f"{each[:29]}..." for each in texts[:_MOST_NOTES]
+        ]
+        spots = place((points - corner) / extent, texts, self._canvas.inches)
+        for point, text, spot in zip(points, texts, spots, strict=True):
+            if spot is None:
+                continue
+            left, low = corner + spot * extent
+            # Text to the left of its point ends beside it, however wide it turns out.
+            side, at = (
+                ("left", left) if left > point[0] else ("right", point[0] - 0.004 * extent[0])
+            )
+            if abs(low - point[1]) * self._canvas.inches[1] > 0.2 * extent[1]:
+                self.line([point[0], at], [point[1], low], GREY, 0.6)
+            style = {"size": 8, "color": INK, "horizontal_align": side, "vertical_align": "bottom"}
+            self._draw.text(float(at), float(low), self._canvas.literal(text), self.target, **style)
 
     def label(self, x: str | None, y: str | None) -> None:
         """Name the axes."""

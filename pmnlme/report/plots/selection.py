@@ -89,11 +89,11 @@ def _path(panel: Panel, record: PathRecord) -> None:
         panel.line(np.tile(x, len(at)), beta[:, at].T.ravel(), color, width, np.repeat(at, len(x)))
     for side in (1, -1):
         panel.line(x, side * record.threshold, RED, 1.2, linestyle="C1")
-    # Labels are staggered along the lines, as effects are often close in size.
-    labelled = shown[record.chosen[shown]][:12]
-    for rank, column in enumerate(labelled[np.argsort(beta[0, labelled])].tolist()):
-        place = rank % 3 * len(x) // 4
-        panel.note(x[place], beta[place, column], record.columns[column])
+    labelled = shown[record.chosen[shown]]
+    labelled = labelled[np.argsort(-np.abs(beta[0, labelled]))]
+    reach, margin = 1.15 * max(np.abs(beta).max(), record.threshold.max()), 0.04 * (np.ptp(x) or 1)
+    starts, names = np.full(len(labelled), x[0]), list(record.columns[labelled])
+    panel.notes(starts, beta[0, labelled], names, (x[0] - margin, x[-1] + margin), (-reach, reach))
     panel.label("log10 spike variance", "effect per sd of the candidate")
 
 
@@ -116,7 +116,7 @@ def _steps(panel: Panel, selection: Selection) -> None:
     for effects, color in ((False, GREY), (True, ORANGE)):
         rows = table[(table["source"] == "random effects") == effects]
         panel.points(rows["step"], rows[name], color)
-    best = table.groupby("step")[name].min().cummin()
+    best = table[table["accepted"]].groupby("step")[name].min()
     panel.line(best.index, best, BLUE, 2)
     panel.points(table["step"][table["best"]], [selection.criterion], BLUE, 70, alpha=1)
     panel.label("step (orange: random effects tried; grey: covariates)", name)

@@ -1,0 +1,124 @@
+"""False and true loci under default settings, and the calibration of scores and credible sets."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+import pmnlme as nl
+from benchmarks import reference
+from benchmarks.panels import DESIGNS, genetic, judge, panel, study
+from benchmarks.runner import options, percent, run, show, with_error
+from model_templates import four_parameter_logistic
+
+SAMPLED = ("polygenic rice", "polygenic wheat", "replicates", "thirty effects")
+
+
+def one_selection(design, seed):
+    found = study(design, seed)
+    selection = nl.select(found.model, random_seed=seed, progressbar=False)
+    plain = nl.select(found.model, adjust=False, random_seed=seed, progressbar=False)
+    unadjusted = judge(found, plain.selected["midpoint"])["false"]
+    return judge(found, selection.selected["midpoint"]) | {"unadjusted": unadjusted}
+
+
+def one_posterior(design, seed):
+    """Two short chains, which are enough to tell whether a probability is over 0.9."""
+    found, brief = study(design, seed), {"chains": 2, "cores": 1, "tune": 100, "draws": 100}
+    brief |= {"log_likelihood": None, "posterior_predictive": False, "progressbar": False}
+    with warnings.catch_warnings(action="ignore"):
+        chance = nl.inclusion_probabilities(nl.sample(found.model, random_seed=seed, **brief))
+    chance = chance["midpoint"]
+    return judge(found, chance.index[chance > (0.5 if found.true else 0.9)])
+
+
+def tabulate(title, rows):
+    rows = rows.assign(some=rows["false"] > 0, whole=(rows["found"] == 30) & (rows["false"] <= 2))
+    columns = {
+        "data sets": ("seed", "count"),
+        "% with a false pick": ("some", percent),
+        "false": ("false", with_error),
+        "found": ("found", with_error),
+        "% with all 30, and at most 2 false": ("whole", percent),
+    }
+    if "unadjusted" in rows:
+        columns["false, adjust=False"] = ("unadjusted", with_error)
+    show(title, rows.groupby("design", sort=False).agg(**columns))
+
+
+def selections(given):
+    jobs = [{"design": design, "seed": seed} for seed in given.seeds for design in DESIGNS]
+    tabulate("select", run("loci", one_selection, jobs, given.workers))
+
+
+def posteriors(given):
+    jobs = [{"design": design, "seed": seed} for seed in given.seeds for design in SAMPLED]
+    tabulate("sample", run("posterior_loci", one_posterior, jobs, given.workers))
+
+
+def one_null(name, polygenic, seed):
+    """Candidates on two parameters. A polygenic trait is null given its background."""
+    found = genetic(np.random.default_rng([seed, 1]), panel(name), polygenic=polygenic)
+    searched = dict.fromkeys(["asymptote", "midpoint"], found.markers.columns)
+    selection = nl.select(
+        found.model.replace(candidates=searched), random_seed=seed, progressbar=False
+    )
+    by_param = nl.scores(selection)["p_value"].groupby("param")
+    median = by_param.agg(lambda p: stats.chi2.isf(p.median(), 1) / stats.chi2.median(1))
+    return {
+        **median,
+        **by_param.agg(lambda p: 100 * (p < 0.01).mean()).add_suffix(", % under 0.01"),
+    }
+
+
+def calibration(given):
+    cells = [("wheat", 0.0), ("rice", 0.0), ("rice", 0.6)]
+    jobs = [{"name": x, "polygenic": h, "seed": seed} for seed in given.seeds for x, h in cells]
+    rows = run("null_scores", one_null, jobs, given.workers).drop(columns="seed")
+    show("Inflation of scores", rows.groupby(["name", "polygenic"]).agg(with_error))
+
+
+def one_set(name, verb, seed):
+    found = genetic(np.random.default_rng([seed, 2]), panel(name), (0.2, 0.15), 0.2)
+    more = {"chains": 2, "cores": 1, "tune": 150, "draws": 300} if verb == "sample" else {}
+    with warnings.catch_warnings(action="ignore"):
+        result = getattr(nl, verb)(found.model, random_seed=seed, progressbar=False, **more)
+    sets = [each.split(", ") for each in nl.loci(result)["credible_set"]]
+    held = sum(not set(each).isdisjoint(found.true) for each in sets)
+    return {"sets": len(sets), "held": held, "members": sum(map(len, sets))}
+
+
+def sets(given):
+    cells = [("wheat", "select"), ("rice", "select"), ("wheat", "sample")]
+    jobs = [{"name": x, "verb": verb, "seed": seed} for seed in given.seeds for x, verb in cells]
+    rows = run("credible_sets", one_set, jobs, given.workers).groupby(["name", "verb"]).sum()
+    table = {"sets": rows["sets"], "% with a causal marker": 100 * rows["held"] / rows["sets"]}
+    show("Credible sets", pd.DataFrame(table | {"mean size": rows["members"] / rows["sets"]}))
+
+
+def real(_):
+    """From the files to a table of loci."""
+    folder = reference.FOLDER
+    markers = nl.read_genotypes(folder / "root_markers.csv", positions=folder / "root_map.csv")
+    table = pd.read_csv(folder / "root_angle.csv")
+    data = nl.Data(table, subject="line", time="minute", response="angle", covariates=markers)
+    searched = dict.fromkeys(four_parameter_logistic.params, markers.table.columns)
+    roots = nl.Model(four_parameter_logistic, data, candidates=searched)
+
+    genotypes = nl.read_plink(folder / "rice")
+    searched = dict.fromkeys(["size", "rate"], genotypes.table.columns)
+    for model, typed in (
+        (roots, markers),
+        (reference.rice(None, genotypes, candidates=searched), genotypes),
+    ):
+        selection = nl.select(model, random_seed=1, progressbar=False)
+        print(selection, nl.loci(selection, typed).to_string(max_colwidth=40), sep="\n\n")
+        print(nl.scores(selection).join(typed.markers, on="covariate").nsmallest(8, "p_value"))
+
+
+if __name__ == "__main__":
+    parts = {each.__name__: each for each in (selections, posteriors, calibration, sets, real)}
+    given = options(__doc__, 50, *parts)
+    for part in given.parts:
+        parts[part](given)
