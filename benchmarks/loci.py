@@ -18,9 +18,7 @@ SAMPLED = ("polygenic rice", "polygenic wheat", "replicates", "thirty effects")
 def one_selection(design, seed):
     found = study(design, seed)
     selection = nl.select(found.model, random_seed=seed, progressbar=False)
-    plain = nl.select(found.model, adjust=False, random_seed=seed, progressbar=False)
-    unadjusted = judge(found, plain.selected["midpoint"])["false"]
-    return judge(found, selection.selected["midpoint"]) | {"unadjusted": unadjusted}
+    return judge(found, selection.selected["midpoint"])
 
 
 def one_posterior(design, seed):
@@ -42,8 +40,6 @@ def tabulate(title, rows):
         "found": ("found", with_error),
         "% with all 30, and at most 2 false": ("whole", percent),
     }
-    if "unadjusted" in rows:
-        columns["false, adjust=False"] = ("unadjusted", with_error)
     show(title, rows.groupby("design", sort=False).agg(**columns))
 
 
@@ -103,8 +99,8 @@ def real(_):
     markers = nl.read_genotypes(folder / "root_markers.csv", positions=folder / "root_map.csv")
     table = pd.read_csv(folder / "root_angle.csv")
     data = nl.Data(table, subject="line", time="minute", response="angle", covariates=markers)
-    searched = dict.fromkeys(four_parameter_logistic.params, markers.table.columns)
-    roots = nl.Model(four_parameter_logistic, data, candidates=searched)
+    curve = four_parameter_logistic.replace(baseline=0)  # the angle is measured from the start
+    roots = nl.Model(curve, data, candidates=dict.fromkeys(curve.params, markers.table.columns))
 
     genotypes = nl.read_plink(folder / "rice")
     searched = dict.fromkeys(["size", "rate"], genotypes.table.columns)
@@ -114,7 +110,10 @@ def real(_):
     ):
         selection = nl.select(model, random_seed=1, progressbar=False)
         print(selection, nl.loci(selection, typed).to_string(max_colwidth=40), sep="\n\n")
-        print(nl.scores(selection).join(typed.markers, on="covariate").nsmallest(8, "p_value"))
+        best = nl.scores(selection).join(typed.markers, on="covariate").sort_values("p_value")
+        print(best.loc["any"].groupby("chromosome").head(1).head().to_string())
+    plain = nl.select(roots, adjust=False, random_seed=1, progressbar=False)
+    print(nl.loci(plain, markers).to_string(max_colwidth=40))
 
 
 if __name__ == "__main__":

@@ -36,6 +36,8 @@ def run(name: str, work: Callable[..., dict], jobs: Iterable[dict], workers: int
     with ProcessPoolExecutor(workers, context) as pool, path.open("a") as file:
         futures = {pool.submit(work, **job): key for key, job in wanted.items() if key not in done}
         for future in as_completed(futures):
+            if future.exception():
+                pool.shutdown(cancel_futures=True)
             done[futures[future]] = future.result()
             print(
                 "\n" + json.dumps([futures[future], future.result()], default=float),

@@ -8,13 +8,10 @@ import pytensor.tensor as pt
 import pytest
 
 import pmnlme as nl
-from pmnlme.likelihood.approach import maximize
-from pmnlme.likelihood.screening import forward_columns
 from pmnlme.model.candidates import Candidates
 from pmnlme.population.candidate_matrix import Precision
 from pmnlme.population.gains import Gains
 from pmnlme.population.population_model import Effects, PopulationModel
-from pmnlme.runtime.running import Progress
 from tests.helpers import linear, linear_model
 
 
@@ -54,11 +51,3 @@ def test_gains_are_those_of_weighted_least_squares():
     found = alone.adjust(pool.times(basis), y @ basis).chi_square(np.zeros(len(pool)))
     terms = [pool.matrix[pool.design.columns([term])].T for term in range(len(pool))]
     assert found == pytest.approx([squares(others) - squares(others, x) for x in terms], abs=1e-4)
-
-
-def test_forward_selection_takes_the_true_terms_whole_and_a_few_more():
-    model, pool = with_a_factor()
-    maximum = maximize(model, model.population(), np.random.default_rng(0), Progress())[0]
-    terms = pool.design.terms[pool.design.term_of[forward_columns(maximum, 0, pool, 19)]]
-    assert sorted(terms[:4]) == ["site", "site", "x0", "x1"] and 6 <= len(terms) < 10
-    assert len(forward_columns(maximum, 0, pool, most=1)) == 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,8 +21,9 @@ from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.pymc_internals import STEP_METHODS, BlockedStep, Competence
 
 # Moves between supports for each evaluation of the model; entangled candidates need many.
-_MOVES, _MOVES_WITH_PAIRS = 4, 30
+_MOVES, _MOVES_WITH_LEVELS, _MOVES_WITH_PAIRS = 4, 16, 30
 _SCAN_AT = range(80, 480, 20)  # the tuning steps that look for pairs
+_CHEAP = 5e6  # operations of a mixed model that is solved anew at every step
 _HELD_SHARE = 0.25  # of the proposals that hold the subjects' values fixed
 
 
@@ -168,7 +170,7 @@ class _Update:
             )
 
     def _integrate_groups(self, omega: Array, chols: Sequence[Array]) -> None:
-        """Solve the mixed model. That is too slow for every step, so only tuning does it again."""
+        """Solve the mixed model under these covariances."""
         search, near = self.search, self.search.approximation
         varying = np.flatnonzero(np.hstack([omega, *chols]).any(axis=1))
         self._mixed = MixedModel(
@@ -176,11 +178,18 @@ class _Update:
         )
         self._weights = Weights.of(self._regressors.pool, self._mixed, search.param)
 
-    def _tune_groups(self, omega: Array, values: Mapping[str, Array]) -> None:
-        """Take the mean of the covariances that tuning has seen."""
+    @cached_property
+    def _cheap(self) -> bool:
+        """Whether the mixed model is small. A large one's variances vary little."""
+        count = sum(x.precision.size for x in self.search.levels.values())
+        return count**2 * (count + len(self._regressors.pool.matrix)) < _CHEAP
+
+    def _follow_variances(self, omega: Array, values: Mapping[str, Array]) -> None:
+        """Take the present covariances if that is cheap, else the mean of those that tuning saw."""
         drawn = {x.term.name: (x.term, values[chol]) for (_, chol), x in self.search.levels.items()}
         terms, chols = zip(*map(drawn.__getitem__, self.search.level_chols), strict=True)
-        self._omegas.append([omega, *(chol @ chol.T for chol in chols)])
+        earlier = [] if self._cheap else self._omegas
+        self._omegas = [*earlier, [omega, *(chol @ chol.T for chol in chols)]]
         omega, *means = (np.mean(each, axis=0) for each in zip(*self._omegas, strict=True))
         factors = [
             np.eye(len(omega))[:, x.random] @ np.linalg.cholesky(mean)
@@ -203,14 +212,16 @@ class _Update:
         names, given, fitted = search.names, self._regressors, search.approximation
         chol, omega = values.get(names["chol"], np.zeros((0, 0))), np.zeros(fitted.omega.shape)
         omega[np.ix_(random, random)] = chol @ chol.T
-        if tune and search.levels:
-            self._tune_groups(omega, values)
+        if search.levels and (tune or self._cheap):
+            self._follow_variances(omega, values)
         mean, levels = values[names["expected"]], list(search.levels.values())
         total = mean + shared_part(levels, [values[name] for name, _ in search.levels], mean)
         phi = None
         if (latent := self._latent.get(names["phi"])) is not None:
             phi = np.column_stack(search.conditioned.to_phi(point[latent], total[:, random], chol))
-        held = phi is not None and j in random and rng.random() < _HELD_SHARE
+        held = (
+            phi is not None and j in random and rng.random() < _HELD_SHARE / (1 + 2 * bool(levels))
+        )
         mixed = self._mixed if levels and not held else None
         # The approximation is taken where nothing that this move changes can reach it.
         start = mean if mixed else total
@@ -246,7 +257,8 @@ class _Update:
         )
         correction, before = collapsed.log_density(support, always, point[names["slab"]])
 
-        for _ in range(_MOVES_WITH_PAIRS if len(self.pairs) else _MOVES):
+        moves = _MOVES_WITH_LEVELS if mixed else _MOVES
+        for _ in range(_MOVES_WITH_PAIRS if len(self.pairs) else moves):
             support = collapsed.move(support, rng)
         if tune:
             self.pairs = np.unique(np.vstack([self.pairs, collapsed.find_pairs(support)]), axis=0)

@@ -71,8 +71,8 @@ def population_draws(idata: Any) -> dict[str, np.ndarray]:
 def inclusion_probabilities(result: Any) -> pd.Series:
     """The probability that each candidate acts on its parameter, indexed by (param, covariate).
 
-    The Series' name says which kind. From `select` and `scan` it is conditional on the MAP, and
-    near 0 or 1. From `sample` it is the posterior probability, which for a slice of the draws is
+    The Series' name says which kind. From `select` and `scan` it is conditional on the MAP, and at
+    or near 0 or 1. From `sample` it is the posterior probability, which for a slice of the draws is
     their share. Candidates set aside are absent.
     """
     if isinstance(result, Selection) and result.inclusion is not None:

@@ -182,10 +182,11 @@ class Adjustments:
         for block in choice.blocks:
             for j in (j for j in block if not any(j in each for each in written)):
                 yield f"a random effect on {names[j]}", lambda x, j=j: any(j in b for b in x.blocks)
-            for j, k in combinations(block, 2):
-                if not any(j in each and k in each for each in written):
-                    words = f"a correlation between {names[j]} and {names[k]}"
-                    yield words, lambda x, j=j, k=k: any(j in b and k in b for b in x.blocks)
+            if len(block) > 1 and block not in written:
+                *first, last = (names[j] for j in block)
+                words = "correlations" if first[1:] else "a correlation"
+                words += f" between {', '.join(first)} and {last}"
+                yield words, lambda x, block=block: any(set(block) <= set(b) for b in x.blocks)
         for added in sorted(choice.levels, reverse=True):
             level = self.level(added)
             assert level is not None
