@@ -22,18 +22,13 @@ PAPER_CORRELATED = (70, 66, 60)
 PAPER_SPARSE = {0.0: (88, 88), 0.1: (89, 89), 0.2: (89, 89), 0.3: (90, 86), 0.4: (91, 69)}
 
 
-def score(model, truth, seed):
-    selection = nl.select(model, random_seed=seed, progressbar=False)
-    on_path, found = (
-        nl.select(model, search=False, random_seed=seed, progressbar=False).selected,
-        {},
-    )
-    for prefix, selected in (("", selection.selected), ("path ", on_path)):
-        for param, true in truth.items():
-            chosen = set(selected.get(param, ()))
-            found[f"{prefix}exact {param}"] = chosen == set(true)
-            found[f"{prefix}sensitivity {param}"] = len(chosen & set(true)) / max(1, len(true))
-            found[f"{prefix}false {param}"] = len(chosen - set(true))
+def score(model, truth, seed, search=True):
+    selection, found = nl.select(model, search=search, random_seed=seed, progressbar=False), {}
+    for param, true in truth.items():
+        chosen = set(selection.selected[param])
+        found[f"exact {param}"] = chosen == set(true)
+        found[f"sensitivity {param}"] = len(chosen & set(true)) / max(1, len(true))
+        found[f"false {param}"] = len(chosen - set(true))
     # The true support is scored apart from the search, by a fit of its own.
     loglik = nl.fit(
         model.replace(covariates=truth, candidates=None), random_seed=seed, progressbar=False
@@ -47,9 +42,9 @@ def score(model, truth, seed):
     }
 
 
-def one_logistic(seed, n, q, variance, correlation=0.0, null=False):
+def one_logistic(seed, n, q, variance, correlation=0.0, null=False, search=True):
     model = logistic_design(seed, n, q, variance, (0,) if null else (100, 50, 20), correlation)
-    return score(model, {"midpoint": [] if null else ["x1", "x2", "x3"]}, seed)
+    return score(model, {"midpoint": [] if null else ["x1", "x2", "x3"]}, seed, search)
 
 
 def one_sparse(seed, sparse):
@@ -58,16 +53,17 @@ def one_sparse(seed, sparse):
 
 
 def summarise(rows, param="midpoint"):
-    found = {}
-    for prefix in ("", "path "):
-        found[f"{prefix}exact %"] = percent(rows[f"{prefix}exact {param}"])
-        found[f"{prefix}sensitivity"] = with_error(rows[f"{prefix}sensitivity {param}"])
-        found[f"{prefix}false positives"] = with_error(rows[f"{prefix}false {param}"])
-    return pd.Series(found)
+    return pd.Series(
+        {
+            "exact %": percent(rows[f"exact {param}"]),
+            "sensitivity": with_error(rows[f"sensitivity {param}"]),
+            "false positives": with_error(rows[f"false {param}"]),
+        }
+    )
 
 
 def main():
-    given = options(__doc__, 50, "logistic", "correlated", "sparse", "null")
+    given = options(__doc__, 50, "logistic", "correlated", "sparse", "null", "path")
 
     def study(name, work, cells):
         rows = run(
@@ -90,9 +86,12 @@ def main():
         )
         table = rows.groupby(["n", "variance", "q"]).apply(summarise)
         show("Logistic", table.assign(paper=np.ravel(list(PAPER.values()))))
+        print(f"mean exact {100 * rows['exact midpoint'].mean():.1f}")
+    if "path" in given.parts:
+        cells = [{"n": n, "variance": v, "q": q, "search": False} for n, v in PAPER for q in SIZES]
         print(
-            f"mean exact {100 * rows['exact midpoint'].mean():.1f}, path alone "
-            f"{100 * rows['path exact midpoint'].mean():.1f}"
+            "search=False: mean exact",
+            percent(study("path", one_logistic, cells)["exact midpoint"]),
         )
     if "correlated" in given.parts:
         rows = study(

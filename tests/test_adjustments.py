@@ -14,6 +14,7 @@ from benchmarks.designs import line
 from benchmarks.panels import study
 from benchmarks.trials import related_markers
 from model_templates import logistic
+from pmnlme.data.limits import LIMITS
 from pmnlme.likelihood.approach import maximize
 from pmnlme.model.candidates import Candidates
 from pmnlme.runtime.running import Progress
@@ -211,3 +212,21 @@ def test_stepwise_keeps_no_collapsed_effect_and_no_correlation_of_one():
         ).best
         assert not best.convergence.collapsed
         assert (estimates(best).filter(like="corr[").abs() < 0.99).all()
+
+
+@pytest.mark.parametrize("regions", [6, 12])
+def test_the_cells_of_a_design_do_not_take_the_place_of_its_factors(regions):
+    rng = np.random.default_rng(0)
+    sex, region = rng.integers(2, size=300), rng.integers(regions, size=300)
+    a = 1.5 * sex + rng.normal(size=regions)[region] + rng.normal(size=300)
+    x = pd.DataFrame({"sex": sex, "region": pd.Categorical(region)})
+    model = linear_model(balanced(a, rng), x, line.replace(b=2), candidates={"a": x.columns})
+    selection = nl.select(model, **QUIET)
+    assert selection.selected == {"a": ["region", "sex"]} and selection.adjustments.empty
+
+
+def test_a_background_past_the_limit_is_a_warning(monkeypatch):
+    model = polygenic()[0].model
+    monkeypatch.setitem(LIMITS, "effects of kinships and crossed levels", 100)
+    with pytest.warns(UserWarning, match="some may be false.*past the limit"):
+        assert nl.select(model, **QUIET).adjustments.empty

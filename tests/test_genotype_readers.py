@@ -122,3 +122,38 @@ def test_a_file_of_another_kind_names_its_reader(tmp_path):
         for wrong in files.keys() - {right}:
             with pytest.raises(ValueError, match=f"read it with read_{right}, not read_{wrong}"):
                 getattr(nl, f"read_{wrong}")(tmp_path / name)
+
+
+def test_bcf_indels_and_tables_as_r_writes_them(tmp_path):
+    import pysam
+
+    declared = "".join(f"##contig=<ID={x}>\n" for x in "12X")
+    declared += "".join(
+        f'##FORMAT=<ID={x},Number=1,Type=String,Description="">\n' for x in ("GT", "DP")
+    )
+    (tmp_path / "a.vcf").write_text(vcf().replace("#CHROM", declared + "#CHROM"))
+    with (
+        pysam.VariantFile(tmp_path / "a.vcf") as text,
+        pysam.VariantFile(tmp_path / "a.bcf", "wb", header=text.header) as binary,
+    ):
+        for site in text:
+            binary.write(site)
+    assert_is_the_panel(nl.read_vcf(tmp_path / "a.bcf"))
+    for words in (("--", "+-", "++", "NN"), ("-", "0", "+", "N")):
+        hapmap(*words).assign(alleles="-/+").to_csv(tmp_path / "b.txt", sep="\t", index=False)
+        assert_is_the_panel(nl.read_hapmap(tmp_path / "b.txt"), ("I", "D"))
+    pd.DataFrame(CALLS, LINES, NAMES).to_csv(
+        tmp_path / "c.txt", sep=" ", index_label=False, na_rep="NA"
+    )
+    assert_is_the_panel(nl.read_genotypes(tmp_path / "c.txt", positions=MAP), ())
+
+
+def test_numbered_labels_repeated_names_and_codes_of_any_type():
+    calls = pd.DataFrame({"id": [1, 2, 3, 4], "m": [0, 1, -1, 1], "n": [0.5, 0, 0, 1]}).set_index(
+        "id"
+    )
+    found = nl.read_genotypes(
+        calls.set_axis(["m", "m"], axis=1), missing=[-1, np.nan], max_missing=0.5
+    )
+    assert list(found.table.index) == list("1234") and list(found.table.columns) == ["m", "m:2"]
+    np.testing.assert_allclose(found.table["m"], [0, 1, 2 / 3, 1])

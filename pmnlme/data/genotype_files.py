@@ -1,6 +1,6 @@
 """Read PLINK and VCF files, and tell which reader a file needs."""
 
-import gzip
+import zlib
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -26,13 +26,14 @@ _COUNTS = {"0": 0, "1": 2} | {
 
 def check_reader(path: str | PathLike[str], reader: str) -> None:
     """Refuse a file that is for another reader, and name that."""
-    try:
-        with (gzip.open if str(path).endswith("gz") else open)(path, "rb") as file:
-            start = file.read(40).removeprefix(b"\xef\xbb\xbf").replace(b'"', b"").lower()
-    except (gzip.BadGzipFile, EOFError) as error:
-        raise ValueError(
-            f"{path} is named as a gzip file, but is none or is cut off ({error})."
-        ) from None
+    with Path(path).open("rb") as file:
+        start = file.read(4096)
+    if start.startswith(b"\x1f\x8b"):
+        try:
+            start = zlib.decompressobj(31).decompress(start, 40)
+        except zlib.error as error:
+            raise ValueError(f"{path} is a damaged gzip file ({error}).") from None
+    start = start[:40].removeprefix(b"\xef\xbb\xbf").replace(b'"', b"").lower()
     other = (
         ("a table", "read_genotypes")
         if Path(path).suffix not in (".bed", ".bim", ".fam")

@@ -1,9 +1,10 @@
 """Read genotypes from HapMap files, and from tables of letters or counts."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from io import StringIO
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,7 @@ _COLUMNS = {
     "chromosome": ("chromosome", "chrom", "chr"),
     "position": ("position", "pos", "bp", "cm"),
 }
+_INDELS = str.maketrans({"+": "I", "-": "D", "0": "ID"})
 _HAPMAP = 11  # columns before the first individual
 
 
@@ -41,17 +43,24 @@ def read_hapmap(path: str | PathLike[str], *, max_missing: float = 0.1) -> Genot
         Markers that are missing in a larger share of the subjects are set aside.
     """
     check_reader(path, "read_hapmap")
-    table = _read(path)
-    first = table.columns[_HAPMAP - 1 : _HAPMAP].str.lower()
-    if not first.str.startswith("qc").any():
-        raise ValueError(
-            f"A HapMap file has {_HAPMAP} columns from rs# to QCcode before its individuals, but "
-            f"{path} starts with {listing(table.columns[:_HAPMAP], _HAPMAP)}."
+    words, codes, heads = dict[Any, int](), [], []
+    for block in _blocks(path):
+        if not block.columns[_HAPMAP - 1 : _HAPMAP].str.lower().str.startswith("qc").any():
+            raise ValueError(
+                f"A HapMap file has {_HAPMAP} columns from rs# to QCcode before its individuals, "
+                f"but {path} starts with {listing(block.columns[:_HAPMAP], _HAPMAP)}."
+            )
+        cells, indel = (
+            block.iloc[:, _HAPMAP:].to_numpy(copy=True),
+            block.iloc[:, 1].str.contains("[-+]").to_numpy(bool),
         )
-    stated = table.iloc[:, 1].str.upper().str.split("/")
-    places = table.iloc[:, [0, 2, 3]].set_axis(PLACE[:3], axis=1).reset_index(drop=True)
-    cells = table.iloc[:, _HAPMAP:].T.set_axis(places["marker"], axis=1)
-    return _genotypes(cells, places, ["00"], max_missing, stated.str[1].fillna("").tolist())
+        cells[indel] = np.vectorize(lambda x: x.translate(_INDELS), [object])(cells[indel])
+        codes.append(_encode(cells, words))
+        heads.append(block.iloc[:, :4].set_axis(["marker", "alleles", *PLACE[1:3]], axis=1).copy())
+    places = pd.concat(heads, ignore_index=True).astype("str")
+    counted = places.pop("alleles").str.upper().str.translate(_INDELS).str.split("/").str[1]
+    calls = _Cells(np.vstack(codes).T, list(words), block.columns[_HAPMAP:])
+    return _genotypes(calls, places, ["0", "00"], max_missing, counted.fillna("").tolist())
 
 
 def read_genotypes(
@@ -87,7 +96,8 @@ def read_genotypes(
     if not isinstance(table_or_path, pd.DataFrame):
         check_reader(table_or_path, "read_genotypes")
     table = _read(table_or_path)
-    if isinstance(table.index, pd.RangeIndex) or not isinstance(table_or_path, pd.DataFrame):
+    numbered = table.index.name is None and table.index.equals(pd.RangeIndex(len(table)))
+    if numbered or not isinstance(table_or_path, pd.DataFrame):
         table = table.iloc[:, 1:].set_axis(_first_column(table))
     if own := _find(table.columns, ("chromosome", "position")):
         if not markers_in_rows:
@@ -104,29 +114,62 @@ def read_genotypes(
         raise ValueError(f"Marker number {blank + 1} has no name.")
     if positions is not None:
         places[PLACE[1:3]] = _places(_read(positions), places["marker"])
-    codes = None if missing is None else [str(x).upper() for x in np.atleast_1d(missing).tolist()]
-    return _genotypes(table, places, codes, max_missing)
+    codes = None if missing is None else list(map(_word, np.atleast_1d(missing).tolist()))
+    words = dict[Any, int]()
+    cells = _Cells(_encode(table.to_numpy(), words), list(words), table.index)
+    return _genotypes(cells, places, codes, max_missing)
 
 
 def _read(source: Source) -> pd.DataFrame:
-    """A table as it is, or a file as text, whose header may repeat a name."""
+    """A table as it is, or a file as text."""
     if isinstance(source, pd.DataFrame):
         return source
+    table = pd.concat(_blocks(source))
+    return table.loc[:, (table.columns != "") | (table.to_numpy() != "").any(axis=0)]
+
+
+def _blocks(path: str | PathLike[str]) -> Iterator[pd.DataFrame]:
+    """A file's lines as text, some thousands at a time, under a header that may repeat a name."""
     options: dict[str, Any] = {"header": None, "dtype": object, "encoding": "utf-8-sig"}
     options |= {"keep_default_na": False, "skipinitialspace": True}
     try:
-        line = pd.read_csv(source, sep="\x1f", nrows=1, quoting=3, **options).iloc[0, 0]
-        table = pd.read_csv(source, sep=next((x for x in "\t,;" if x in line), r"\s+"), **options)
+        lines = pd.read_csv(path, sep="\x1f", nrows=2, quoting=3, **options)[0]
+        options["sep"] = next((x for x in "\t,;" if x in lines[0]), r"\s+")
+        first, *second = (
+            pd.read_csv(StringIO(x), **options).iloc[0].str.strip().tolist() for x in lines
+        )
+        # R leaves the column of the labels out of its header.
+        header = [""] * (list(map(len, second)) == [len(first) + 1]) + first
+        for at, block in enumerate(
+            pd.read_csv(path, names=range(len(header)), chunksize=5000, **options)
+        ):
+            rows = block[int(not at) :].set_axis(pd.Index(header, dtype="str"), axis=1)
+            yield rows[(rows.to_numpy() != "").any(axis=1)]
     except UnicodeDecodeError as error:
-        raise ValueError(f"{source} is not UTF-8 text ({error}).") from None
+        raise ValueError(f"{path} is not UTF-8 text ({error}).") from None
     except (ValueError, EOFError) as error:
         raise ValueError(
-            f"{source} is no table with one header line and as many cells in every line: {error}"
+            f"{path} is no table with one header line and as many cells in every line: {error}"
         ) from None
-    # Spreadsheets add empty rows and columns.
-    filled = table.to_numpy() != ""
-    table = table.loc[filled.any(axis=1), filled.any(axis=0)]
-    return table[1:].set_axis(pd.Index(table.iloc[0], dtype="str").str.strip(), axis=1)
+
+
+class _Cells(NamedTuple):
+    """Calls (subject, marker) as the numbers of their `words`."""
+
+    codes: Array
+    words: Sequence[Any]
+    subjects: pd.Index
+
+
+def _encode(cells: Array, words: dict[Any, int]) -> Array:
+    """The number of each cell among the `words`, which gain any new ones."""
+    codes, distinct = pd.factorize(cells.ravel(), use_na_sentinel=False)
+    numbers = np.array([words.setdefault(each, len(words)) for each in distinct], dtype=int)
+    return numbers.astype(np.min_scalar_type(len(words)))[codes].reshape(cells.shape)
+
+
+def _word(cell: Any) -> str:
+    return re.sub(r"(?<=\d)\.0*$", "", str(cell).strip().upper())
 
 
 def _first_column(table: pd.DataFrame) -> pd.Index:
@@ -164,16 +207,18 @@ def _places(table: pd.DataFrame, markers: pd.Series) -> Array:
 
 
 def _genotypes(
-    cells: pd.DataFrame,
+    cells: _Cells,
     places: pd.DataFrame,
     missing: Collection[str] | None,
     max_missing: float,
     counted: Sequence[str] | None = None,
 ) -> Genotypes:
-    """From cells (subject, marker). Each distinct word is read once."""
-    codes, distinct = pd.factorize(cells.to_numpy().ravel(), use_na_sentinel=False)
-    codes, subjects = codes.reshape(cells.shape), pd.Index(to_labels(cells.index))
-    words = [re.sub(r"\.0*$", "", str(x).strip().upper()) for x in distinct]
+    """Each distinct word is read once."""
+    codes, words, subjects = (
+        cells.codes,
+        list(map(_word, cells.words)),
+        pd.Index(to_labels(cells.subjects)),
+    )
     words = ["" if _NO_CALL.fullmatch(x) or x in (missing or ()) else x for x in words]
 
     def refuse(word: str, why: str) -> ValueError:
@@ -181,7 +226,7 @@ def _genotypes(
         where = f"Marker {places['marker'][column]!r} of {subjects[row]!r} is {word!r}"
         return ValueError(f"{where}, {why}. If it is a missing call, pass missing=[{word!r}].")
 
-    seen = np.bincount(codes.ravel(), minlength=len(words))
+    seen = sum(np.bincount(row, minlength=len(words)) for row in codes) + np.zeros(len(words))
     numeric = np.array([bool(_NUMBER.fullmatch(word)) for word in words])
     if seen[numeric].sum() > seen[~numeric & np.not_equal(words, "")].sum():
         for word in (x for x, number in zip(words, numeric, strict=True) if x and not number):
@@ -219,7 +264,7 @@ def _letters(word: str, cross: bool) -> str:
     word = re.sub(r"^(.)[/|: ](.)$", r"\1\2", word)
     if len(word) == 1:
         word = "AB" if cross and word == "H" else _IUPAC.get(word, word * 2)
-    return word if re.fullmatch("[ABCGTDI+]{2}", word) else ""
+    return word if re.fullmatch("[ABCGTDI]{2}", word) else ""
 
 
 def _count_letters(
@@ -239,5 +284,5 @@ def _count_letters(
         own = np.where(present[markers, stated], stated, own)
     present[markers, own], present[:, -1] = False, True
     alleles = pd.DataFrame({"counted": letters[own], "other": letters[present.argmax(axis=1)]})
-    calls = np.where(called[codes], copies[codes, own], UNCALLED).astype(np.int8)
+    calls = np.where(called[:, None], copies, np.int8(UNCALLED))[codes, own]
     return calls, alleles, dict.fromkeys(np.flatnonzero(many).tolist(), "more than two alleles")

@@ -102,11 +102,11 @@ def _marker_names(places: pd.DataFrame) -> pd.Index:
     """A name of its own for each marker, which does not depend on the order of its alleles."""
     place, named = places["chromosome"] + ":" + places["position"], places["marker"] != "."
     names = places["marker"].where(named, place)
-    names = names.mask(names.duplicated(keep=False) & named, names + ":" + place)
+    names = names.mask(names.duplicated(keep=False) & named & (place != ":"), names + ":" + place)
     if not names.is_unique:
         one, other = places["counted"], places["other"]
         alleles = (one + ":" + other).where(one < other, other + ":" + one)
-        names = names.mask(names.duplicated(keep=False), names + ":" + alleles)
+        names = names.mask(names.duplicated(keep=False) & alleles.notna(), names + ":" + alleles)
     while not names.is_unique:
         copy = names.groupby(names).cumcount() + 1
         names = names.mask(copy > 1, names + ":" + copy.astype("str"))

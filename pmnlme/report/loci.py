@@ -87,8 +87,7 @@ def loci(result: Any, genotypes: Positions | None = None) -> pd.DataFrame:
     leads, rows = pd.Index([x.lead for x in signals], dtype="str"), []
     alleles = read_alleles(covariates.alleles).reindex(leads)
     variances = random_variances(result)
-    # Inbred lines may be coded 0 and 1.
-    diploid = alleles["counted"].notna().any() or any(each.max() > 1 for each in columns)
+    tables = [genotypes.table] if isinstance(genotypes, Genotypes) else covariates.every_table
     for signal, values, part in zip(signals, columns, parts, strict=True):
         together = sum(x for x, y in zip(parts, signals, strict=True) if y.param == signal.param)
         single = values.shape[1] == 1
@@ -97,7 +96,7 @@ def loci(result: Any, genotypes: Positions | None = None) -> pd.DataFrame:
         )
         rows.append(
             [
-                values.mean() / (1 + diploid) if counts else np.nan,
+                values.mean() / _copies(signal.lead, alleles, tables) if counts else np.nan,
                 *(signal.effects[0] if single else [np.nan] * 3),
                 part.var() / (np.var(together) + variances.get(signal.param, 0)),
                 signal.evidence,
@@ -121,6 +120,20 @@ def loci(result: Any, genotypes: Positions | None = None) -> pd.DataFrame:
         (table["position"], chromosome_ranks(table["chromosome"])[0], pd.factorize(params)[0])
     )
     return table.set_axis(index).iloc[order]
+
+
+def _copies(marker: str, alleles: pd.DataFrame, tables: list[pd.DataFrame]) -> float:
+    """The count of a homozygote: 2, unless the marker's whole table is coded 0 and 1."""
+    for table in (each for each in tables if marker in each):
+        values = (
+            pd.DataFrame(table)
+            .iloc[:, :: table.shape[1] // 1000 + 1]
+            .assign(**{marker: table[marker]})
+        )
+        values = values.select_dtypes(["number", "bool"]).astype(float)
+        twos = (values.isin([0, 1, 2]).mean() > 0.5) & (values.min() == 0) & (values.max() == 2)
+        return 2 if twos.any() or alleles["counted"][[marker]].notna().any() else 1
+    return np.nan  # a formula
 
 
 def _with_places(

@@ -31,7 +31,7 @@ from pmnlme.selection.penalties import Choice
 
 REPLICATES, BACKGROUND = "replicates", "background"
 _MANY = 50  # columns, below which candidates make no background
-_FEWEST_GROUPS = 10  # of replicates: fewer are the cells of a design
+_FEWEST_GROUPS, _GROUPS_A_COLUMN = 10, 5  # of replicates
 
 type Added = tuple[str, int]  # a kind of level, and its parameter
 
@@ -42,7 +42,11 @@ class Adjustments:
     def __init__(self, candidates: Candidates) -> None:
         self._candidates, self._model = candidates, candidates.model
         self._names = list(self._model.params)
-        self.level, self.terms = cache(self._level), cache(self._terms)
+        self.level, self.terms, self.allows = (
+            cache(self._level),
+            cache(self._terms),
+            cache(self._allows),
+        )
         self._kinship, self._replicates = cache(self._kinship_level), cache(self._replicate_labels)
 
     def moves(self, choice: Choice) -> Iterator[Choice]:
@@ -57,38 +61,37 @@ class Adjustments:
         for one, other in combinations([x for x in blocks if not searched.isdisjoint(x)], 2):
             options.append([*(x for x in blocks if x not in (one, other)), [*one, *other]])
         yield from (choice._replace(blocks=canonical(each)) for each in options)
-        offered = {(REPLICATES, j) for j in searched if self.level((REPLICATES, j))}
-        for each in sorted(offered | choice.levels):
-            yield choice._replace(levels=choice.levels ^ {each})
+        for each in sorted({(REPLICATES, j) for j in searched} | choice.levels):
+            if self.allows(levels := choice.levels ^ {each}):
+                yield choice._replace(levels=levels)
 
     def has_background(self, param: int) -> bool:
         """Whether a parameter's candidates may make one."""
         own = any(param in x.random and x.grouping.kinship for x in self._model.level_terms)
         return len(self._candidates.pools[param].matrix) >= _MANY and not own
 
+    def _allows(self, added: frozenset[Added]) -> bool:
+        """Whether all these levels exist, and can be estimated together."""
+        try:
+            return all(map(self.level, added)) and self.terms(added) is not None
+        except ValueError as error:
+            if any(kind == BACKGROUND for kind, _ in added):
+                warnings.warn(
+                    "A polygenic background would fit better than the candidates alone, so some "
+                    f"may be false, but it cannot be added: {error}",
+                    stacklevel=2,
+                )
+            return False
+
     def _level(self, added: Added) -> Level | None:
         """The level, unless there is none to add."""
         (kind, param), pool = added, self._candidates.pools[added[1]]
-        try:
-            if kind == BACKGROUND:
-                level = self._kinship(pool).on([self._names[param]])
-            elif (by := self._group_column(pool)) is None or any(
-                param in x.random and not x.grouping.kinship and self._lies_within(x, pool)
-                for x in self._model.level_terms
-            ):
-                return None
-            else:
-                level = Level(by, [self._names[param]])
-            self._read([level])
-        except ValueError as error:
-            if kind == BACKGROUND:
-                warnings.warn(
-                    f"A polygenic background on {self._names[param]} would fit better than the "
-                    f"candidates alone, so some may be false, but it cannot be added: {error}",
-                    stacklevel=2,
-                )
+        if kind == BACKGROUND:
+            return self._kinship(pool).on([self._names[param]])
+        own = (x for x in self._model.level_terms if param in x.random and not x.grouping.kinship)
+        if (by := self._group_column(pool)) is None or any(self._lies_within(x, pool) for x in own):
             return None
-        return level
+        return Level(by, [self._names[param]])
 
     def _lies_within(self, term: RandomTerm, pool: CandidateMatrix) -> bool:
         """Whether a level of the user's already stands for the replicates."""
@@ -111,15 +114,17 @@ class Adjustments:
     def _replicate_labels(self, pool: CandidateMatrix) -> pd.Series | None:
         """Each subject's group of identical candidates, from a column of the data if any fits."""
         data, twins = self._model.data, pool.twins
-        if not _FEWEST_GROUPS <= len(twins) < data.n_subjects:
+        # Among a few candidates, the cells of a design are not replicates of one genotype.
+        least = _GROUPS_A_COLUMN * len(pool.matrix) * (len(pool.matrix) < _MANY)
+        if not max(_FEWEST_GROUPS, least) <= len(twins) < data.n_subjects:
             return None
-        covariates, roles = data.covariates, set(data.names.values())
+        covariates, roles = data.covariates, {*data.names.values(), *self._model.columns_of_terms}
         narrow = (x for table in covariates.every_table if table.shape[1] <= 30 for x in table)
         for name in dict.fromkeys([*(x.key for x in covariates.grouped), *narrow]):
             if name in roles or name in pool.design.terms or covariates.varies(name):
                 continue
             labels = covariates.labels(name, strict=False).rename(name)
-            codes, distinct = pd.factorize(labels)
+            codes, distinct = pd.factorize(labels.mask(labels.str.fullmatch(r"-?\d*\.\d+(e.*)?")))
             # A few accessions may be typed alike.
             fine = len(distinct) < min(1.2 * len(twins), data.n_subjects)
             if fine and codes.min() >= 0 and Partition(codes).determines(twins.index):

@@ -34,9 +34,9 @@ def conclude(models: ScoredModels, rng: np.random.Generator, progress: Progress)
     screen = Screen(candidates, best.maximum, best.choice.support)
     return Selection(
         candidates.names(best.choice.support),
-        best.value,
+        best.criterion,
         name,
-        replace(fit, criteria={**fit.criteria, name: best.value}),
+        replace(fit, criteria={**fit.criteria, name: best.criterion}),
         models.table(),
         dict(candidates.set_aside),
         {name: design.terms for name, design in candidates.model.candidate_designs.items()},

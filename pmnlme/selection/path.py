@@ -16,7 +16,7 @@ from pmnlme.saem.loop import Saem
 from pmnlme.saem.schedule import Schedule
 from pmnlme.saem.spike_slab import CandidateEffects, SampleSpace, SpikeAndSlab
 
-_GRID = np.geomspace(1e-6, 1e-2, 20)  # spike over slab
+_NARROWEST, _WIDEST, _SPIKES = 1e-6, 1e-2, 20  # spike over slab, and how many
 _LEAST_SHARE = 0.05  # of a variance that counts as the subject's own, as its estimate has an error
 
 type Map = Mapping[int, CandidateEffects]  # the MAP at one spike variance, by parameter
@@ -49,12 +49,18 @@ class Path:
     ) -> None:
         self.candidates, self.base, self._variance = candidates, base, base.between_variance
         population = base.population
+        given = (for_param(spikes, population.names[j]) for j in candidates.pools)
+        default = np.geomspace(
+            _NARROWEST, _WIDEST, next((np.size(x) for x in given if x is not None), _SPIKES)
+        )
         self.settings: dict[int, Setting] = {}
         for param in filter(population.varying.__contains__, candidates.pools):
             name = population.names[param]
             own_slab, own_spikes = for_param(slab, name), for_param(spikes, name)
             wide = self._variance[param] if own_slab is None else variances("slab", own_slab)[0]
-            grid = wide * _GRID if own_spikes is None else np.sort(variances("spikes", own_spikes))
+            grid = (
+                wide * default if own_spikes is None else np.sort(variances("spikes", own_spikes))
+            )
             if grid[-1] >= wide:
                 raise ValueError(f"Every spike variance must be under {name}'s slab, {wide:.4g}.")
             space = SampleSpace(

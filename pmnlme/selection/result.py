@@ -69,7 +69,7 @@ class Selection(Shown):
         From `scan`: each group's size, choice and criterion, or its error.
     adjustments
         From `select` and `scan`: each random effect or correlation that was added. ``gain`` is how
-        much lower eBIC is than in the best model without it, which has ``size_without`` candidates.
+        much lower eBIC is than in the best model tried without it, of ``size_without`` terms.
     scores, stand_ins
         What `scores` returns, and the members of the credible sets of `loci`.
     """
@@ -206,7 +206,7 @@ class Selection(Shown):
 def describe_adjustments(table: pd.DataFrame | None) -> list[str]:
     """A sentence for each row of `Selection.adjustments`."""
     return [
-        f"Added {words}: eBIC is {gain:.1f} lower than in the best model without it, which has "
-        f"{size} candidate{'s' * (size != 1)}."
+        f"Added {words}: eBIC is {gain:.1f} lower than in the best model tried without it, "
+        f"which has {size} candidate{'s' * (size != 1)}."
         for words, gain, size in (() if table is None else table.itertuples())
     ]

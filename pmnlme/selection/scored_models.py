@@ -65,7 +65,11 @@ class ScoredModels:
         executor: Executor | None = None,
         guard: Guard | None = None,
     ) -> None:
-        self.adjustments, self._guard, self._regular = Adjustments(candidates), guard, bool(guard)
+        self.adjustments, self._guard, self._regular = (
+            Adjustments(candidates),
+            guard,
+            list(candidates.pools) if guard else [],
+        )
         self.candidates, self.penalty = candidates, penalty
         self._progress, self._executor = progress, executor
         self.scored: dict[Choice, Scored] = {}
@@ -85,12 +89,12 @@ class ScoredModels:
         )
         return self.candidates.model.population(effects, choice.blocks, levels)
 
-    def focus(self, penalty: Penalty, within: Callable[..., bool], regular: bool) -> None:
+    def focus(self, penalty: Penalty, within: Callable[..., bool], regular: Sequence[int]) -> None:
         """From now on rank by this criterion, and only the models `within` a stage.
 
-        If that is `regular`, correlations of 1 are refused.
+        Correlations of 1 are refused in any block that holds one of the `regular` parameters.
         """
-        self.penalty, self._regular = penalty, regular
+        self.penalty, self._regular = penalty, list(regular)
         for choice, row in self.scored.items():
             row.aside = not within(choice)
             if row.maximum is not None:
@@ -139,7 +143,7 @@ class ScoredModels:
     def _refusal(self, choice: Choice, maximum: Maximum) -> Refusal | None:
         chol, written = maximum.population.unpack(maximum.theta)[1], self.candidates.model.blocks
         # A search on eBIC leaves the user's own correlations alone.
-        for block in choice.blocks if self._regular else ():
+        for block in (each for each in choice.blocks if set(each) & set(self._regular)):
             if len(block) > 1 and not (self._guard and block in written):
                 rows = chol[list(block)] / np.linalg.norm(chol[list(block)], axis=1)[:, None]
                 if not np.linalg.eigvalsh(np.nan_to_num(rows @ rows.T))[0] > _SINGULAR:

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from pmnlme.likelihood.maximum import Maximum
+from pmnlme.likelihood.screening import Screen
 from pmnlme.runtime.running import Progress
 from pmnlme.selection.adjustments import BACKGROUND
 from pmnlme.selection.deep_search import WorkingRegression
@@ -74,7 +75,16 @@ class Search:
         """The whole search."""
         models, starts = self.models, list[Choice]()
         if self._adjust:
+            written = models.best
             descend(models, {"adjustment": self._adjustments}, patience=0)
+            # A new variance may only have taken in the effects of candidates.
+            assert written.maximum is not None
+            if models.best.choice.levels or sum(map(len, models.best.choice.blocks)) > len(
+                written.maximum.population.random
+            ):
+                models.score(
+                    [written.choice._replace(support=self.deep_support(written))], written, "search"
+                )
         while len(starts) < 4 and all(_far_apart(models.best.choice, each) for each in starts):
             starts.append(models.best.choice)
             for row in self._leap(models.best):
@@ -95,10 +105,14 @@ class Search:
             )
 
     def empty(self) -> Scored:
-        """The model with no candidate in, and the random effects of the best one."""
+        """The model with no candidate in, and the random effects of the best one. It has a fit."""
         choice = (best := self.models.best).choice._replace(support=frozenset())
         self.models.score([choice], best, "empty", complete=True)
-        return self.models.scored[choice]
+        if (row := self.models.scored[choice]).maximum is None:
+            raise ValueError(
+                f"The adjusted model with no candidate in failed ({row.error}). Try adjust=False."
+            )
+        return row
 
     def deep_support(self, parent: Scored) -> frozenset[tuple[int, int]]:
         """What the deep search finds from a model."""
@@ -136,8 +150,14 @@ class Search:
         return list(models.adjustments.moves(parent.choice))
 
     def _backgrounds(self, parent: Scored) -> list[Choice]:
-        pools, support = self.models.candidates.pools, sorted(parent.choice.support)
-        terms = {param: [term for j, term in support if j == param] for param in pools}
+        assert parent.maximum is not None
+        candidates, support = self.models.candidates, parent.choice.support
+        if not any(map(self.models.adjustments.has_background, candidates.pools)):
+            return []
+        ranked = sorted(
+            sorted(support), key=Screen(candidates, parent.maximum, support).drop, reverse=True
+        )
+        terms = {param: [term for j, term in ranked if j == param] for param in candidates.pools}
         return self._with_backgrounds(parent, terms)
 
     def _with_backgrounds(self, parent: Scored, terms: Mapping[int, list[int]]) -> list[Choice]:
@@ -153,7 +173,7 @@ class Search:
             charge = partial(self._penalty.of_terms, rest, param)
             found = (regression := self._regression(parent, param)).with_background(own, charge)
             promising = found.value + price < regression.value(own) + charge(own) + _DOUBT
-            if promising and adjustments.level((BACKGROUND, param)):
+            if promising and adjustments.allows(levels | {(BACKGROUND, param)}):
                 kept[param], levels = found.terms, levels | {(BACKGROUND, param)}
         choice = Choice(_pairs(kept), parent.choice.blocks, levels)
         return [choice] * (levels != parent.choice.levels)

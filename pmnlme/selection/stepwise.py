@@ -112,15 +112,15 @@ def _alternate(
     hybrid, plain, seen = models.penalty, Counted("bic", models.candidates), set[Choice]()
     effects, covariates = ({k: x for k, x in kinds.items() if k == name} for name in _STAGES)
     while True:
-        models.focus(plain, lambda x, held=choice.support: x.support == held, regular=True)
+        models.focus(plain, lambda x, held=choice.support: x.support == held, regular=params)
         descend(models, effects)
         while models.refuse_if_collapsed(params):
             descend(models, effects)
         if (choice := models.best.choice) in seen:
-            return models.focus(hybrid, choice.__eq__, regular=True)
+            return models.focus(hybrid, choice.__eq__, regular=params)
         seen.add(choice)
         # A covariate may leave a correlation at 1, which the next stage then removes.
-        models.focus(hybrid, lambda x, held=choice.blocks: x.blocks == held, regular=False)
+        models.focus(hybrid, lambda x, held=choice.blocks: x.blocks == held, regular=())
         descend(models, covariates)
         choice = models.settle().choice
 

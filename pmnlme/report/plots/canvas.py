@@ -172,7 +172,13 @@ class Panel:
         )
 
     def notes(
-        self, x: Any, y: Any, texts: Sequence[str], across: Sequence[float], up: Sequence[float]
+        self,
+        x: Any,
+        y: Any,
+        texts: Sequence[str],
+        across: Sequence[float],
+        up: Sequence[float],
+        right: bool = True,
     ) -> None:
         """Set the ranges of the axes, and label the first points, as far as there is room."""
         self.limits("x", *across)
@@ -182,7 +188,7 @@ class Panel:
         texts = [
             str(each) if len(str(each)) <= 32 else f"{each[:29]}..." for each in texts[:_MOST_NOTES]
         ]
-        spots = place((points - corner) / extent, texts, self._canvas.inches)
+        spots = place((points - corner) / extent, texts, self._canvas.inches, right)
         for point, text, spot in zip(points, texts, spots, strict=True):
             if spot is None:
                 continue

@@ -199,12 +199,12 @@ class _Genome:
         if (blank := found["position"].isna().to_numpy()).any():
             raise ValueError(f"positions has none for {listing(names[blank])}.")
         self._chromosome, self._labels = chromosome_ranks(found["chromosome"])
-        lengths = found["position"].groupby(self._chromosome).max().to_numpy() * 1.02
-        starts = np.cumsum(lengths) - lengths
-        self._x, self._middles = (
-            found["position"].to_numpy() + starts[self._chromosome],
-            starts + lengths / 2,
-        )
+        position = found["position"].groupby(self._chromosome)
+        low, high = position.min().to_numpy(), position.max().to_numpy()
+        lengths = high - low + (0.005 * (high - low).sum() or 1)
+        shifts = np.cumsum(lengths) - lengths - low + low[0]
+        self._x = found["position"].to_numpy() + shifts[self._chromosome]
+        self._middles = shifts + (low + high) / 2
 
     def canvas(
         self,

@@ -91,9 +91,15 @@ def _path(panel: Panel, record: PathRecord) -> None:
         panel.line(x, side * record.threshold, RED, 1.2, linestyle="C1")
     labelled = shown[record.chosen[shown]]
     labelled = labelled[np.argsort(-np.abs(beta[0, labelled]))]
-    reach, margin = 1.15 * max(np.abs(beta).max(), record.threshold.max()), 0.04 * (np.ptp(x) or 1)
+    reach, span = 1.15 * max(np.abs(beta).max(), record.threshold.max()), np.ptp(x) or 1
     starts, names = np.full(len(labelled), x[0]), list(record.columns[labelled])
-    panel.notes(starts, beta[0, labelled], names, (x[0] - margin, x[-1] + margin), (-reach, reach))
+    # The names get a margin of their own, which grows with the longest.
+    margin = min(0.04 + 0.033 * max(map(len, names), default=0), 0.6)
+    across = x[0] - span * margin / (1 - margin), x[-1] + 0.03 * span
+    panel.notes(starts, beta[0, labelled], names, across, (-reach, reach), right=False)
+    ticks = np.arange(np.ceil(x[0]), x[-1] + 1e-9)
+    if len(ticks) > 1:
+        panel.ticks("x", ticks, [f"{each:g}" for each in ticks])
     panel.label("log10 spike variance", "effect per sd of the candidate")
 
 
