@@ -8,7 +8,7 @@ from scipy import stats
 
 import pmnlme as nl
 from benchmarks import reference
-from benchmarks.panels import DESIGNS, genetic, judge, panel, study
+from benchmarks.panels import DESIGNS, genetic, independent, judge, panel, study
 from benchmarks.runner import options, percent, run, show, with_error
 from model_templates import four_parameter_logistic
 
@@ -55,24 +55,33 @@ def posteriors(given):
 
 def one_null(name, polygenic, seed):
     """Candidates on two parameters. A polygenic trait is null given its background."""
-    found = genetic(np.random.default_rng([seed, 1]), panel(name), polygenic=polygenic)
-    searched = dict.fromkeys(["asymptote", "midpoint"], found.markers.columns)
-    selection = nl.select(
-        found.model.replace(candidates=searched), random_seed=seed, progressbar=False
-    )
-    by_param = nl.scores(selection)["p_value"].groupby("param")
-    median = by_param.agg(lambda p: stats.chi2.isf(p.median(), 1) / stats.chi2.median(1))
+    rng = np.random.default_rng([seed, 1])
+    markers = independent(rng, 200, 2000) if name == "independent" else panel(name)
+    model = genetic(rng, markers, polygenic=polygenic).model
+    model = model.replace(candidates=dict.fromkeys(["asymptote", "midpoint"], markers.columns))
+    p_values = nl.scores(nl.select(model, random_seed=seed, progressbar=False))["p_value"]
     return {
-        **median,
-        **by_param.agg(lambda p: 100 * (p < 0.01).mean()).add_suffix(", % under 0.01"),
+        f"{param} {level}": (p_values[param] < level).mean()
+        for param in ("midpoint", "any")
+        for level in (0.01, 0.5)
     }
 
 
 def calibration(given):
-    cells = [("wheat", 0.0), ("rice", 0.0), ("rice", 0.6)]
+    """The data sets are pooled, as linked markers leave each one's own median very noisy."""
+    cells = [("independent", 0.0), ("wheat", 0.0), ("rice", 0.0), ("rice", 0.6)]
     jobs = [{"name": x, "polygenic": h, "seed": seed} for seed in given.seeds for x, h in cells]
-    rows = run("null_scores", one_null, jobs, given.workers).drop(columns="seed")
-    show("Inflation of scores", rows.groupby(["name", "polygenic"]).agg(with_error))
+    rows, table = run("null_scores", one_null, jobs, given.workers), {}
+    for param in ("midpoint", "any"):
+        shares = rows.groupby(["name", "polygenic"])[[f"{param} 0.5", f"{param} 0.01"]]
+        half, error = shares.mean().iloc[:, 0], shares.sem().iloc[:, 0]
+        inflation, more = (
+            stats.chi2.median(1) / stats.chi2.isf(x, 1) for x in (half, half + error)
+        )
+        texts = [f"{x:.2f} ± {y - x:.2f}" for x, y in zip(inflation, more, strict=True)]
+        table[f"{param}: inflation"] = pd.Series(texts, half.index)
+        table[f"{param}: % under 0.01"] = 100 * shares.mean().iloc[:, 1]
+    show("Scores under the null", pd.DataFrame(table))
 
 
 def one_set(name, verb, seed):

@@ -67,7 +67,7 @@ def test_vcf(name, tmp_path):
         nl.read_vcf(tmp_path / name)
 
 
-@pytest.mark.parametrize("words", [("AA", "AG", "GG", "NN"), ("A", "R", "G", "N")])
+@pytest.mark.parametrize("words", [("AA", "AG", "GG", "NN"), ("A", "R", "G", "AN")])
 def test_hapmap(words, tmp_path):
     hapmap(*words).to_csv(tmp_path / "panel.hmp.txt.gz", sep="\t", index=False)
     assert_is_the_panel(nl.read_hapmap(tmp_path / "panel.hmp.txt.gz"))
@@ -79,6 +79,7 @@ def test_hapmap(words, tmp_path):
         (("0", "1", "2", "NA"), (), None),
         (("0.0", "1.0", "2.0", ""), (), None),
         (("0", "1", "2", "-1"), (), None),
+        (("0/0", "1|0", "1/1", "./."), (), None),
         (("0", "1", "2", "5"), (), [5]),
         (("-1", "0", "1", "-9"), (), []),
         (("A", "H", "B", "-"), ("B", "A"), None),
@@ -157,3 +158,16 @@ def test_numbered_labels_repeated_names_and_codes_of_any_type():
     )
     assert list(found.table.index) == list("1234") and list(found.table.columns) == ["m", "m:2"]
     np.testing.assert_allclose(found.table["m"], [0, 1, 2 / 3, 1])
+
+
+def test_tables_of_plink_r_and_r_qtl(tmp_path):
+    path, table = tmp_path / "panel.txt", pd.DataFrame(CALLS, columns=NAMES)
+    pedigree = pd.DataFrame({"FID": 1, "IID": LINES, "PAT": 0, "MAT": 0, "SEX": 1, "PHENOTYPE": 2})
+    pedigree.join(table).to_csv(path, sep="\t", index=False, na_rep="NA")
+    assert_is_the_panel(nl.read_genotypes(path, positions=MAP), ())
+    pd.DataFrame({"line": LINES}).join(table).set_axis(range(1, 13)).to_csv(path)
+    assert_is_the_panel(nl.read_genotypes(path, positions=MAP), ())
+    rows = np.vstack([MAP[["Chr", "Pos"]].T, spelt("A", "H", "B", "C")])
+    others = pd.DataFrame({"height": ["", "", *range(12)], "id": ["", "", *LINES]})
+    others.join(pd.DataFrame(rows, columns=NAMES)).to_csv(path, index=False)
+    assert_is_the_panel(nl.read_genotypes(path), ("B", "A"))

@@ -17,8 +17,10 @@ from pmnlme.runtime.messages import listing
 
 type Source = pd.DataFrame | str | PathLike[str]
 
-_NO_CALL = re.compile(r"[-*?./|_ ]*|N[/|: ]?N?|#?N/?A|NAN|<NA>|NONE|NULL|U|-9|9|-99|-999")
-_NUMBER = re.compile(r"[-+]?(\d(\.\d*)?|\.\d+)(E-\d+)?")
+_NO_CALL = re.compile(
+    r"[-*?./|_ ]*|N[/|: ]?[ACGTN]?|[ACGT][/|: ]?N|#?N/?A|NAN|<NA>|NONE|NULL|U|-9|9|-99|-999"
+)
+_NUMBER = re.compile(r"[-+]?(\d(\.\d*)?|\.\d+)(E[-+]?\d+)?")
 _IUPAC = {"R": "AG", "Y": "CT", "S": "CG", "W": "AT", "K": "GT", "M": "AC"}
 _COLUMNS = {
     "marker": ("marker", "snp", "snp_id", "snpid", "rs", "rs#", "name", "id", "locus"),
@@ -26,6 +28,7 @@ _COLUMNS = {
     "position": ("position", "pos", "bp", "cm"),
 }
 _INDELS = str.maketrans({"+": "I", "-": "D", "0": "ID"})
+_PEDIGREE = ["FID", "IID", "PAT", "MAT", "SEX", "PHENOTYPE"]
 _HAPMAP = 11  # columns before the first individual
 
 
@@ -81,7 +84,8 @@ def read_genotypes(
     ----------
     table_or_path
         A table, or a UTF-8 text file separated by commas, semicolons, tabs or spaces. The labels
-        are its first column, or a table's index if that is more than row numbers.
+        are its first column, or a table's index if that is more than row numbers. PLINK's ``.raw``
+        files and R/qtl's csv files, with their map, are read too.
     positions
         A table or file with the columns marker, chromosome and position.
     markers_in_rows
@@ -98,7 +102,8 @@ def read_genotypes(
     table = _read(table_or_path)
     numbered = table.index.name is None and table.index.equals(pd.RangeIndex(len(table)))
     if numbered or not isinstance(table_or_path, pd.DataFrame):
-        table = table.iloc[:, 1:].set_axis(_first_column(table))
+        table, own_map = _labelled(table)
+        positions = own_map if positions is None else positions
     if own := _find(table.columns, ("chromosome", "position")):
         if not markers_in_rows:
             raise ValueError(
@@ -111,7 +116,9 @@ def read_genotypes(
     table = table.T if markers_in_rows else table
     places = pd.DataFrame({"marker": to_labels(table.columns), "chromosome": "", "position": ""})
     for blank in np.flatnonzero(places["marker"].isna())[:1]:
-        raise ValueError(f"Marker number {blank + 1} has no name.")
+        raise ValueError(
+            f"Marker number {blank + 1} has no name. The first line must be the header."
+        )
     if positions is not None:
         places[PLACE[1:3]] = _places(_read(positions), places["marker"])
     codes = None if missing is None else list(map(_word, np.atleast_1d(missing).tolist()))
@@ -169,7 +176,37 @@ def _encode(cells: Array, words: dict[Any, int]) -> Array:
 
 
 def _word(cell: Any) -> str:
-    return re.sub(r"(?<=\d)\.0*$", "", str(cell).strip().upper())
+    word = re.sub(r"(?<=\d)\.0*$", "", str(cell).strip().upper())
+    return str(word.count("1")) if re.fullmatch("[01][/|][01]", word) else word
+
+
+def _labelled(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame | None]:
+    """The calls, indexed by their labels; and any map that lies under the header."""
+    names, places = table.columns.astype("str"), None
+    if names[:6].str.lstrip("#").tolist() == _PEDIGREE:
+        family, own = (to_labels(table.iloc[:, at]) for at in (0, 1))
+        return table.iloc[:, 6:].set_axis(own if own.is_unique else family + "_" + own), None
+    if names[:2].tolist() == ["CHR", "SNP"] and "COUNTED" in names:  # the same, transposed
+        return table.drop(columns=["(C)M", "COUNTED", "ALT"], errors="ignore").set_index(
+            "SNP"
+        ), None
+    if len(table) > 2 and to_labels(table.iloc[:2, 0]).isna().all():
+        # R/qtl has the chromosomes and positions there, which are blank for labels and phenotypes.
+        typed = to_labels(table.iloc[0]).notna().to_numpy()
+        places = table.iloc[:2, typed].T.set_axis(PLACE[1:3], axis=1)
+        named = int((names.str.lower() == "id").argmax())
+        table = table.iloc[2:, [named, *np.flatnonzero(typed)]]
+    elif (
+        table.shape[1] > 2
+        and not names[0]
+        and to_labels(table.iloc[:, 0]).equals(to_labels(pd.RangeIndex(1, len(table) + 1)))
+    ):
+        # R writes its row numbers in front of a column of labels.
+        second = to_labels(table.iloc[:, 1])
+        table = table.iloc[
+            :, int(second.is_unique and not second.str.fullmatch(r"[012](\.\d+)?|\D{1,3}").all()) :
+        ]
+    return table.iloc[:, 1:].set_axis(_first_column(table)), places
 
 
 def _first_column(table: pd.DataFrame) -> pd.Index:
@@ -214,6 +251,8 @@ def _genotypes(
     counted: Sequence[str] | None = None,
 ) -> Genotypes:
     """Each distinct word is read once."""
+    if not cells.codes.size:
+        raise ValueError("The table holds no calls: it needs a header, labels and one more column.")
     codes, words, subjects = (
         cells.codes,
         list(map(_word, cells.words)),
@@ -224,7 +263,10 @@ def _genotypes(
     def refuse(word: str, why: str) -> ValueError:
         row, column = np.argwhere(np.isin(codes, np.flatnonzero(np.equal(words, word))))[0]
         where = f"Marker {places['marker'][column]!r} of {subjects[row]!r} is {word!r}"
-        return ValueError(f"{where}, {why}. If it is a missing call, pass missing=[{word!r}].")
+        return ValueError(
+            f"{where}, {why}. Leave out any row or column that holds no calls, write decimals with "
+            "a point, and list any code for a missing call in missing=."
+        )
 
     seen = sum(np.bincount(row, minlength=len(words)) for row in codes) + np.zeros(len(words))
     numeric = np.array([bool(_NUMBER.fullmatch(word)) for word in words])
@@ -234,7 +276,10 @@ def _genotypes(
         counts, places = _counts(words, missing is None, refuse), places.reindex(columns=PLACE)
         places[PLACE[3:]] = places[PLACE[3:]].astype("str")
         return Genotypes.of_calls(counts[codes], subjects, places, max_missing)
-    cross = set(words) <= {"", "A", "B", "H", "AA", "AB", "BA", "BB"}
+    if cross := not {"B", "H", "AB", "BA", "BB"}.isdisjoint(words) and not {"G", "T"} & set(
+        "".join(words)
+    ):
+        words = [x * (x not in ("C", "D")) for x in words]  # R/qtl's calls that are half known
     pairs = [_letters(word, cross) for word in words]
     for word in (x for x, pair in zip(words, pairs, strict=True) if x and not pair):
         raise refuse(word, "which is no call")

@@ -96,13 +96,14 @@ class Membership:
         own = labels or [x.grouping.labels[x.grouping.groups.index] for x in terms]
         return cls(list(map(_Members, terms, own)), shape)
 
-    def missing_labels(self, subjects: pd.Index) -> str:
-        """In words, any subjects whose group is not given."""
+    def missing_labels(self, subjects: pd.Index, made_up: bool) -> str:
+        """In words, any subjects whose group is not given, in a `made_up` column too if asked."""
         return " ".join(
             f"New subjects {listing(subjects[level.unlabelled])} need the column "
             f"{level.term.grouping.by!r}, which says who shares a group."
             for level in self.levels
-            if level.unlabelled.any() and not level.term.grouping.by.startswith(REPLICATE)
+            if level.unlabelled.any()
+            and (made_up or not level.term.grouping.by.startswith(REPLICATE))
         )
 
     def check_unmoved(self, subjects: pd.Index, known: Array) -> None:

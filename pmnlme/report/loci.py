@@ -1,5 +1,6 @@
 """The evidence for each candidate, and a table of the signals."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -147,6 +148,10 @@ def _with_places(
         rows.append([*found.iloc[0], own.min(), own.max()])
     columns = pd.DataFrame(rows, columns=["chromosome", "position", "start", "end"])
     columns = columns.astype({"chromosome": "str"} | dict.fromkeys(columns.columns[1:], float))
+    if genotypes is not None and len(rows) and columns["position"].isna().all():
+        warnings.warn(
+            f"No position is given for {listing([x.lead for x in signals])}.", stacklevel=3
+        )
     if (columns.iloc[:, 1:] % 1 == 0).all(axis=None):
         columns = columns.astype(dict.fromkeys(columns.columns[1:], int))
     return pd.concat([columns.iloc[:, :2], table, columns.iloc[:, 2:]], axis=1)

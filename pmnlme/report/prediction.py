@@ -76,7 +76,7 @@ def predict(
         values = mean.copy()
         if level == "individual":
             members.check_unmoved(targets.subjects, targets.known)
-            if problem := members.missing_labels(targets.subjects):
+            if problem := members.missing_labels(targets.subjects, made_up=True):
                 warnings.warn(f"{problem} They are predicted as in unknown groups.", stacklevel=2)
             values += members.expected(found.point.group_effects)
             values[:, known] += found.eta[targets.known[known]]
@@ -155,7 +155,7 @@ def simulate(
             found = estimate(result)
             estimates = found.draws(replicates, rng)[0] if is_posterior(result) else found.point
         model, targets = estimates.model, Targets.read(estimates, data)
-        if problem := targets.membership.missing_labels(targets.subjects):
+        if problem := targets.membership.missing_labels(targets.subjects, made_up=False):
             raise ValueError(problem)
         effects = new_effects(estimates, len(targets.known), replicates, rng)
         effects += targets.membership.draw(estimates.level_chols, replicates, rng)
