@@ -10,7 +10,7 @@ from scipy import special, stats
 
 import pmnlme as nl
 from benchmarks import panels, reference
-from benchmarks.designs import line
+from benchmarks.designs import as_data, line
 from benchmarks.panels import study
 from benchmarks.trials import related_markers
 from model_templates import logistic
@@ -230,3 +230,31 @@ def test_a_background_past_the_limit_is_a_warning(monkeypatch):
     monkeypatch.setitem(LIMITS, "effects of kinships and crossed levels", 100)
     with pytest.warns(UserWarning, match="some may be false.*past the limit"):
         assert nl.select(model, **QUIET).adjustments.empty
+
+
+@pytest.mark.parametrize("keyed", [True, False])
+@pytest.mark.parametrize(("width", "treatment"), [(20, False), (60, True), (100, False)])
+def test_a_few_replicated_lines_give_few_false_markers(width, treatment, keyed):
+    false = 0
+    for seed in range(4):
+        rng = np.random.default_rng([seed, width])
+        markers = pd.DataFrame(rng.integers(0, 3, (30, width))).add_prefix("m")
+        table = balanced(2 * rng.normal(size=30).repeat(4) + rng.normal(size=120), rng)
+        table = table.assign(line=table["id"] // 4, dose=rng.normal(size=120).repeat(3))
+        x = {"line": markers} if keyed else markers.loc[np.arange(120) // 4].reset_index(drop=True)
+        searched = {"a": [*markers.columns, *["dose"] * treatment]}
+        model = linear_model(table, x, line.replace(b=2), candidates=searched)
+        false += len(nl.select(model, **QUIET).selected["a"])
+    assert false <= 2
+
+
+def test_a_few_subjects_keep_their_large_effects():
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        x = panels.independent(rng, 12, 8)
+        values = (2 * x[["x0", "x1", "x2"]].sum(axis=1) + rng.normal(0, 0.2, 12)).to_numpy()
+        data = as_data(panels.growth(rng, {"asymptote": values}), x)
+        selection = nl.select(
+            nl.Model(logistic, data, candidates={"asymptote": x.columns}), **QUIET
+        )
+        assert selection.selected["asymptote"][:3] == ["x0", "x1", "x2"]

@@ -95,7 +95,7 @@ def test_loci_describe_each_signal(tmp_path):
     assert sorted(found.index) == selection.selected["midpoint"] and len(found) == 2
     assert list(found["chromosome"]) == sorted(found["chromosome"], key=int)
     parts = genotypes.table[found.index] * found["effect"]
-    total = parts.sum(axis=1).var(ddof=0) + summary.loc["omega[midpoint]", "estimate"] ** 2
+    total = parts.var(ddof=0).sum() + summary.loc["omega[midpoint]", "estimate"] ** 2
     np.testing.assert_allclose(found["share"], parts.var(ddof=0) / total)
     for marker, row in found.iterrows():
         own = summary.loc[f"beta[midpoint, {marker}]", ["estimate", "lower", "upper"]]

@@ -15,6 +15,7 @@ from pmnlme.population.gains import Gains
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
+_FULL = 0.25  # the share of the mean information at which a subject counts in full
 RESOLVED = 1e-4  # the least share of a term's information that single precision can tell from none
 
 
@@ -29,7 +30,7 @@ def wald_test(statistic: Any, width: Any, units: int, spent: Any) -> tuple[Array
 
 
 class Test(NamedTuple):
-    """Of a chosen term: its F statistic, its p-value, and the units that inform it."""
+    """Of a chosen term: its F statistic, its p-value, and the subjects or groups that inform it."""
 
     f_statistic: float
     p_value: float
@@ -70,7 +71,7 @@ class Screen:
     def units(self, param: int, columns: Array) -> tuple[int, int]:
         """How many units inform an effect of these columns, and how many coefficients they bear.
 
-        Subjects that say little count for less: ``N = (sum w)^2 / sum w^2`` (Kish 1965).
+        A subject that has under a quarter of the mean information counts in proportion to it.
         """
         population, n_obs = self._population, self._candidates.model.data.n_obs
         level, count = informant(population, param, columns, n_obs)
@@ -78,17 +79,21 @@ class Screen:
         for groups in (x.grouping.groups for x in population.levels if x.name == level):
             return count, sum(map(groups.determines, own))
         weight = self._mixed.near.along(param, least=0)[1]
-        weight /= weight.max()
-        effective = round(weight.sum() ** 2 / (weight @ weight))
+        effective = round((weight / weight.mean() / _FULL).clip(max=1).sum())
         return effective if param in population.random else count, len(own)
 
     def test(self, *pairs: Pair) -> Test:
         """Of dropping some chosen terms of one parameter."""
         param, (statistic, width) = pairs[0][0], self.wald(pairs)
         design = self._candidates.pools[param].design
-        units, spent = self.units(param, design.by_subject(design.columns([x for _, x in pairs])))
+        columns = design.by_subject(design.columns([term for _, term in pairs]))
+        units, spent = self.units(param, columns)
         f_statistic, p_value = wald_test(statistic, width, units, spent)
-        return Test(float(f_statistic), float(p_value), min(units, len(self._weighted)))
+        return Test(
+            float(f_statistic),
+            float(p_value),
+            informant(self._population, param, columns, len(self._weighted))[1],
+        )
 
     def wald(self, pairs: Iterable[Pair]) -> tuple[float, int]:
         """The Wald statistic of some chosen terms together, and the number of their columns."""

@@ -5,10 +5,10 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pandas as pd
 from scipy.linalg.lapack import dpstrf
 
 from pmnlme.data.design import Design
+from pmnlme.population import replicates
 from pmnlme.runtime.arrays import Array, chunks
 from pmnlme.runtime.partition import Partition
 
@@ -148,15 +148,13 @@ class CandidateMatrix:
 
     @cached_property
     def twins(self) -> Partition:
-        """The subjects whose candidates are all equal."""
-        values = self.design.values
-        # A few columns are usually enough to tell all apart.
-        for part in (slice(None, None, len(self.matrix) // 60 + 1), slice(None)):
-            rows = np.ascontiguousarray(values[:, part] + 0)
-            codes = pd.factorize(np.array([hash(row.tobytes()) for row in rows]))[0]
-            if codes.max() + 1 == len(codes):
-                break
-        return Partition(codes[self.index])
+        """The subjects whose candidates are equal."""
+        return replicates.twins(self.design)
+
+    @cached_property
+    def replicated(self) -> bool:
+        """Whether those are replicates."""
+        return replicates.are_replicates(self.design, self.twins)
 
     @cached_property
     def by_width(self) -> list[tuple[Array, Array]]:

@@ -74,7 +74,7 @@ def loci(result: Any, genotypes: Positions | None = None) -> pd.DataFrame:
     pandas.DataFrame
         ``chromosome`` and ``position``; the ``counted`` and the ``other`` allele, and the first
         one's ``frequency``; the ``effect`` of one copy on the working scale, with a 95% interval;
-        its ``share`` of the variance that the signals and the random effects make together; its
+        its ``share`` of the summed variances of the signals and the random effects; its
         ``p_value``, or from a posterior the ``probability`` that some marker carries it; and the
         95% ``credible_set`` of the markers that could, with its ``size``, ``start`` and ``end``.
     """
@@ -90,7 +90,9 @@ def loci(result: Any, genotypes: Positions | None = None) -> pd.DataFrame:
     variances = random_variances(result)
     tables = [genotypes.table] if isinstance(genotypes, Genotypes) else covariates.every_table
     for signal, values, part in zip(signals, columns, parts, strict=True):
-        together = sum(x for x, y in zip(parts, signals, strict=True) if y.param == signal.param)
+        together = sum(
+            x.var() for x, y in zip(parts, signals, strict=True) if y.param == signal.param
+        )
         single = values.shape[1] == 1
         counts = (
             single and np.isin(values, (0, 1, 2)).mean() > 0.5 and np.ptp([*values.flat, 0]) <= 2
@@ -99,7 +101,7 @@ def loci(result: Any, genotypes: Positions | None = None) -> pd.DataFrame:
             [
                 values.mean() / _copies(signal.lead, alleles, tables) if counts else np.nan,
                 *(signal.effects[0] if single else [np.nan] * 3),
-                part.var() / (np.var(together) + variances.get(signal.param, 0)),
+                part.var() / (together + variances.get(signal.param, 0)),
                 signal.evidence,
             ]
         )

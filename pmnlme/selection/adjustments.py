@@ -31,7 +31,6 @@ from pmnlme.selection.penalties import Choice
 
 REPLICATES, BACKGROUND = "replicates", "background"
 _MANY = 50  # columns, below which candidates make no background
-_FEWEST_GROUPS, _GROUPS_A_COLUMN = 10, 5  # of replicates
 
 type Added = tuple[str, int]  # a kind of level, and its parameter
 
@@ -114,9 +113,7 @@ class Adjustments:
     def _replicate_labels(self, pool: CandidateMatrix) -> pd.Series | None:
         """Each subject's group of identical candidates, from a column of the data if any fits."""
         data, twins = self._model.data, pool.twins
-        # Among a few candidates, the cells of a design are not replicates of one genotype.
-        least = _GROUPS_A_COLUMN * len(pool.matrix) * (len(pool.matrix) < _MANY)
-        if not max(_FEWEST_GROUPS, least) <= len(twins) < data.n_subjects:
+        if not pool.replicated:
             return None
         covariates, roles = data.covariates, {*data.names.values(), *self._model.columns_of_terms}
         narrow = (x for table in covariates.every_table if table.shape[1] <= 30 for x in table)

@@ -26,7 +26,7 @@ def compare(fits: Mapping[str, Fit | Selection], *, criterion: str | None = None
         Fits by name; a `Selection` stands for its best.
     criterion
         What to rank by: by default ebic if every fit comes from a selection with the same
-        always-in terms and random effects, else bic_hybrid.
+        always-in terms, random effects and number of candidates, else bic_hybrid.
     """
     if (
         not isinstance(fits, Mapping)
@@ -60,6 +60,9 @@ def compare(fits: Mapping[str, Fit | Selection], *, criterion: str | None = None
         and len({frozenset(x.charges.query("ebic == 0").index) for x in found.values()}) > 1
     ):
         shared.remove("ebic")
+    searched = (x.candidates for x in fits.values() if isinstance(x, Selection))
+    if "ebic" in shared and len({sum(map(len, each.values())) for each in searched}) > 1:
+        shared.remove("ebic")  # whose charge for the search depends on their number
     criterion = criterion or ("ebic" if "ebic" in shared else "bic_hybrid")
     if criterion not in shared:
         raise ValueError(

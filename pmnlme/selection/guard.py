@@ -61,8 +61,11 @@ class Guard:
 
     def most(self, param: int, units: int) -> int:
         """The most terms on one parameter. A few candidates cannot fit the noise."""
-        count = len(self.candidates.pools[param]) + self.elsewhere
-        return count if 2 * count <= units else max(1, units // _UNITS_A_TERM)
+        pool = self.candidates.pools[param]
+        count = len(pool) + self.elsewhere
+        if pool.replicated:  # whose groups alone can tell the candidates apart
+            units = min(units, len(pool.twins))
+        return count if count * (1 + pool.replicated) <= units else max(1, units // _UNITS_A_TERM)
 
     def twin(self, param: int, term: int, others: Sequence[int]) -> int | None:
         """Any of `others` that differs from a marker in just a few units, which they single out."""

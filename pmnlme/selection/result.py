@@ -174,9 +174,10 @@ class Selection(Shown):
     def display(self) -> Display:
         """What was chosen, the closest rivals, and the chosen model's estimates."""
         name = self.criterion_name
+        omegas = self.best.estimates.index[self.best.estimates.index.str.startswith("omega[")]
         lines = [
             f"Selected: {describe_support(self.selected)}",
-            f"Random effects: {', '.join(self.best.origin.random_effects) or 'none'}",
+            f"Random effects: {', '.join(omegas.str[len('omega[') : -1]) or 'none'}",
             *describe_adjustments(self.adjustments),
             f"{name} {self.criterion:.2f}, chosen from {len(self.table)} models; "
             f"{len(self.set_aside)} candidates set aside",
@@ -199,7 +200,9 @@ class Selection(Shown):
                 f"{lower['refused'][lower[name].idxmin()]}. See the refused column of .table."
             )
         shown = self.table[~refused].sort_values(["best", name], ascending=[False, True])
-        rivals = shown[["covariates", "random_effects", "loglik", name]].head()
+        rivals = shown.drop_duplicates(["covariates", "random_effects"])[
+            ["covariates", "random_effects", "loglik", name]
+        ].head()
         return Display("Selection", lines, [rivals, self.best.estimates])
 
 

@@ -237,6 +237,8 @@ def _combine(
     else:
         descend(models, {"search": partial(covariate_moves, add=False)})
     selection = conclude(models, rng, progress)
+    effects = selection.table["random_effects"][list(models.scored).index(empty.choice)]
+    tables = [each.assign(random_effects=effects) for each in tables]
     table = pd.concat([selection.table.assign(group="all"), *tables], ignore_index=True)
     index = models.candidates.index
     chosen = index.isin([models.candidates.name(pair) for pair in models.best.choice.support])

@@ -10,7 +10,7 @@ from pmnlme.likelihood.screening import Screen
 from pmnlme.runtime.running import Progress
 from pmnlme.selection.adjustments import BACKGROUND
 from pmnlme.selection.deep_search import WorkingRegression
-from pmnlme.selection.guard import Guard
+from pmnlme.selection.guard import Guard, Refusal
 from pmnlme.selection.moves import covariate_moves
 from pmnlme.selection.penalties import Choice, Extended
 from pmnlme.selection.scored_models import REACH, Scored, ScoredModels
@@ -100,9 +100,12 @@ class Search:
             if not self._adjust or "all adjustments" in (best := models.best).expanded:
                 return
             best.expanded.add("all adjustments")
-            models.score(
-                [*self._adjustments(models, best), *self._backgrounds(best)], best, "adjustment"
-            )
+            choices = [*self._adjustments(models, best), *self._backgrounds(best)]
+            models.score(choices, best, "adjustment")
+            # A support is to be judged under the random effects that fit it best.
+            for row in (models.scored[x] for x in choices if x.support == best.choice.support):
+                if row.refusal and row.refusal.terms and row.criterion < best.criterion:
+                    best.refusal = Refusal(f"once adjusted, {row.refusal.reason}")
 
     def empty(self) -> Scored:
         """The model with no candidate in, and the random effects of the best one. It has a fit."""

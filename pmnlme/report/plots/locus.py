@@ -42,16 +42,16 @@ def plot_locus(
     result
         A `Fit`, a `Selection` or a posterior.
     marker
-        A numeric covariate that has an effect in the result, on any of the parameters.
+        A numeric covariate or term that has an effect in the result, on any of the parameters.
     backend, figure_kwargs
         As in arviz-plots.
     """
     with running():
         found = estimate(result)
         data, known = found.model.data, found.point.effects.get_level_values(1).unique()
-        if marker not in known or marker not in data.covariates:
+        if marker not in (known := known[~known.str.contains(r" vs .*\]$")]):
             raise ValueError(
-                f"marker must be a numeric column that has an effect in this result, not "
+                f"marker must be a numeric term that has an effect in this result, not "
                 f"{marker!r}. The effects are those of {listing(known) or 'nothing'}."
             )
         values = Design.build(data.covariates, [marker]).values[:, 0].astype(float)
