@@ -86,7 +86,7 @@ def calibration(given):
 
 def one_set(name, verb, seed):
     found = genetic(np.random.default_rng([seed, 2]), panel(name), (0.2, 0.15), 0.2)
-    more = {"chains": 2, "cores": 1, "tune": 150, "draws": 300} if verb == "sample" else {}
+    more = {"chains": 2, "cores": 1, "tune": 100, "draws": 200} if verb == "sample" else {}
     with warnings.catch_warnings(action="ignore"):
         result = getattr(nl, verb)(found.model, random_seed=seed, progressbar=False, **more)
     sets = [each.split(", ") for each in nl.loci(result)["credible_set"]]

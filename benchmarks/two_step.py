@@ -20,11 +20,14 @@ from benchmarks.panels import Study, judge, panel
 from benchmarks.runner import options, percent, run, show
 
 TIMES = np.array([0.05, 0.15, 0.25, 0.4, 0.5, 0.8, 1, 2, 7, 12, 24, 40])
-# The share of subjects that are seen only three times, and the marker's shares of ka and of CL.
+# The share of subjects that are seen only three times, the marker's shares of the variances of ka
+# and of CL, and that of the background.
 CASES = {
-    "full data": (0, (0, 0.15)),
-    "40% sparse": (0.4, (0, 0.2)),
-    "two parameters": (0, (0.05, 0.05)),
+    "full data": (0, (0, 0.15), 0.2),
+    "40% sparse": (0.4, (0, 0.2), 0.2),
+    "two parameters": (0, (0.05, 0.05), 0.2),
+    "two parameters, no background": (0, (0.05, 0.05), 0),
+    "two parameters, strong background": (0, (0.05, 0.05), 0.5),
 }
 SUSIE = """d <- as.matrix(read.csv(file("stdin")))
 sets <- suppressWarnings(susieR::susie(d[, -1], d[, 1]))
@@ -37,19 +40,19 @@ def curve(ka, CL, times):
 
 def simulate(case, null, seed):
     rng, markers = np.random.default_rng([seed, null, list(CASES).index(case)]), panel("wheat")
-    (sparse, shares), z = CASES[case], standardise(markers.to_numpy(float))
+    (sparse, shares, polygenic), z = CASES[case], standardise(markers.to_numpy(float))
     at, shares = rng.integers(z.shape[1]), np.multiply(shares, not null)
     values = np.outer(z[:, at], shares**0.5 * rng.choice([-1, 1], 2))
-    values += 0.2**0.5 * standardise(z @ rng.normal(size=(z.shape[1], 2)))
+    values += polygenic**0.5 * standardise(z @ rng.normal(size=(z.shape[1], 2)))
     values += (
         rng.normal(size=values.shape)
-        * (0.8 - shares) ** 0.5
+        * (1 - polygenic - shares) ** 0.5
         @ np.linalg.cholesky([[1, 0.35], [0.35, 1]]).T
     )
     y = curve(*([6, 8] + values * [0.45, 0.32]).T[..., None], TIMES)
     table = long_table(TIMES, y + rng.normal(0, 0.001**0.5, y.shape))
     table = table[(rng.random(len(z)) >= sparse)[table["id"]] | (table["time"] < 0.3)]
-    searched = dict.fromkeys(["ka", "CL"][case != "two parameters" :], markers.columns)
+    searched = dict.fromkeys(["ka", "CL"]["two parameters" not in case :], markers.columns)
     model = nl.Model(absorption, as_data(table, markers), candidates=searched, covariance="full")
     return Study(model, markers, [] if null else [markers.columns[at]])
 

@@ -229,12 +229,18 @@ def test_an_interrupted_nutpie_gives_the_draws_so_far(monkeypatch):
     check_labels(idata)
 
 
+def test_a_start_that_an_adjustment_leaves_too_short_is_refused():
+    with pytest.raises(ValueError, match=r"'omega' the shape \(1,\).*\(2,\)"):
+        nl.sample(censored_model(), initvals={"omega": [2]}, **BRIEF)
+
+
 def test_the_arguments_of_pm_sample_work_with_candidates(tmp_path):
     starts = []
     idata = nl.sample(
         censored_model(),
         var_names=["a", "included_a", "slab_a", "included_b", "slab_b"],
         idata_kwargs={"log_likelihood": True},
+        adjust=False,
         initvals=[{"omega": [2]}, None],
         discard_tuned_samples=False,
         keep_warning_stat=True,

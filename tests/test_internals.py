@@ -49,12 +49,12 @@ def test_runtime_pytensor_internals():
 def test_report_plots_canvas(backend):
     canvas = import_module("pmnlme.report.plots.canvas")
     data, x = xr.Dataset({"x": ("obs", [1.0, 2.0])}), np.array([1.0, 2.0])
-    drawn = canvas.Canvas(data, ["a", "b"], 2, (2, 2), backend, None)
+    drawn = canvas.Canvas(data, ["a", "b"], 2, (4, 3), backend, None)
     panel = drawn.panels[1]
     panel.bars(x, ["p", "q"], canvas.BLUE)
     panel.band(x, x, x + 1, canvas.GREY)
     panel.rule("x", 1)
-    panel.note(1, 1, "note")
+    panel.notes([0.1], [1], ["a"], (0, 2), (0, 2))
     drawn.panels[0].log_y()
     drawn.label("x", "y")
     drawn.legend({"one": canvas.BLUE})

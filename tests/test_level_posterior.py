@@ -39,7 +39,9 @@ def test_the_posterior_agrees_with_the_fit():
     for table in (nl.summary, nl.variance_shares, nl.group_effects):
         drawn, fitted = table(posterior()), table(result)
         assert drawn.index.equals(fitted.index)
-        assert ((drawn["estimate"] - fitted["estimate"]).abs() < 1.2 * drawn["se"]).all()
+        # A maximum on the edge of its range has no error, and a posterior mean cannot lie there.
+        apart = ((drawn["estimate"] - fitted["estimate"]) / drawn["se"])[fitted["se"].notna()]
+        assert (apart.abs() < 1.2).all()
     new = pd.DataFrame({"line": ["L3", "L62"], "x": 0.0})
     drawn, fitted = (
         nl.predict(each, new, times=[0, 2], level="individual", **QUIET).iloc[:, 2:]

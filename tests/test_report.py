@@ -160,7 +160,8 @@ def test_numbers_behind_the_plots():
 
     selection = result_of("select")
     delta = nl.plot_compare(selection, backend="none").data["delta"]
-    np.testing.assert_allclose(delta, np.sort(selection.table["ebic"]) - selection.criterion)
+    admitted = selection.table.query("refused == ''")["ebic"]
+    np.testing.assert_allclose(delta, np.sort(admitted) - selection.criterion)
     assert (
         nl.plot_selection(result_of("stepwise"), backend="none")
         .data["chosen"]

@@ -85,6 +85,14 @@ def _checked(model: pm.Model, initvals: dict[str, Any]) -> dict[str, Any]:
             f"initvals names {listing(wrong)}, but the variables that are sampled are "
             f"{listing(free, 40)}."
         )
+    for name, value in initvals.items():
+        dims = model.named_vars_to_dims.get(name, ())
+        shape = tuple(len(model.coords[dim]) for dim in dims)
+        if dims and np.ndim(value) and np.shape(value) != shape:
+            raise ValueError(
+                f"initvals gives {name!r} the shape {np.shape(value)}, but it has {shape}, for "
+                f"{listing(model.coords[dims[-1]])}. With adjust=False no random effect is added."
+            )
     return initvals
 
 

@@ -171,6 +171,16 @@ class Selection(Shown):
             **tables,
         )
 
+    @property
+    def contenders(self) -> pd.DataFrame:
+        """The rows of `table` that the criterion ranks against the chosen model, which is first."""
+        table, name = self.table, self.criterion_name
+        kept = table.get("refused", table["error"]) == ""
+        if name == "bic_hybrid" and table[name].min() < self.criterion - 1e-6:
+            kept &= table["random_effects"] == table["random_effects"][table["best"]].item()
+        ranked = table[kept | table["best"]].sort_values(["best", name], ascending=[False, True])
+        return ranked.drop_duplicates(["covariates", "random_effects"])
+
     def display(self) -> Display:
         """What was chosen, the closest rivals, and the chosen model's estimates."""
         name = self.criterion_name
@@ -186,23 +196,15 @@ class Selection(Shown):
         for what, table in (("refits", self.table), ("groups", self.groups)):
             if table is not None and (failed := (table["error"] != "").sum()):
                 lines.append(f"{failed} {what} failed; see the error column.")
-        refused = self.table.get("refused", self.table["error"]) != ""
         lower = self.table[self.table[name] < self.criterion - 1e-6]
         if name == "bic_hybrid" and len(lower):
-            lines.append(
-                "The random effects were chosen by bic, so only models with those are shown."
-            )
-            effects = self.table["random_effects"]
-            refused |= effects != effects[self.table["best"]].item()
-        elif len(lower := lower[refused[lower.index]]):
+            lines.append("The random effects were chosen by bic; only models with those are shown.")
+        elif "refused" in lower and len(lower := lower[lower["refused"] != ""]):
             lines.append(
                 f"{len(lower)} models with a lower {name} were refused, as in: "
                 f"{lower['refused'][lower[name].idxmin()]}. See the refused column of .table."
             )
-        shown = self.table[~refused].sort_values(["best", name], ascending=[False, True])
-        rivals = shown.drop_duplicates(["covariates", "random_effects"])[
-            ["covariates", "random_effects", "loglik", name]
-        ].head()
+        rivals = self.contenders[["covariates", "random_effects", "loglik", name]].head()
         return Display("Selection", lines, [rivals, self.best.estimates])
 
 

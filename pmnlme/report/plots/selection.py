@@ -173,17 +173,14 @@ def plot_compare(
     Parameters
     ----------
     fits
-        What `compare` takes or returns, or a `Selection` for the models that it scored.
+        What `compare` takes or returns, or a `Selection` for its `contenders`.
     criterion
         As for `compare`.
     backend, figure_kwargs
         As in arviz-plots.
     """
     if isinstance(fits, Selection):
-        table, default = (
-            fits.table.drop_duplicates(["covariates", "random_effects"]),
-            fits.criterion_name,
-        )
+        table, default = fits.contenders, fits.criterion_name
         varied = table["random_effects"].nunique() > 1
         table = table.set_axis(
             table["covariates"] + (" | " + table["random_effects"] if varied else "")
