@@ -258,7 +258,7 @@ def test_the_arguments_of_pm_sample_work_with_candidates(tmp_path):
 
     # With the effects stored in full PyMC can replicate the data, and without them it must not.
     quick = {"compile_kwargs": {"mode": "FAST_COMPILE"}, **QUIET}
-    with nl.to_pymc(censored_model()):
+    with nl.to_pymc(censored_model(), adjust=False):
         again = pm.sample_posterior_predictive(idata, **quick)
         with pytest.raises(ValueError, match=r"from their prior.*var_names=\['included_a'"):
             pm.sample_posterior_predictive(posterior(), **quick)

@@ -47,7 +47,8 @@ def test_the_posterior_agrees_with_the_fit():
         nl.predict(each, new, times=[0, 2], level="individual", **QUIET).iloc[:, 2:]
         for each in (posterior(), result)
     )
-    np.testing.assert_allclose(drawn, fitted, atol=0.5)
+    width = fitted["upper"] - fitted["lower"]
+    assert (drawn - fitted).div(width, axis=0).abs().max(axis=None) < 0.15
 
 
 def test_the_stored_likelihood_of_an_observation_is_given_all_the_others():
