@@ -144,13 +144,22 @@ def _calls(n, q, folder):
     yield "bootstrap, 10 refits", partial(nl.bootstrap, selection.best, replicates=10, **quiet)
     yield "random_effect_test", partial(nl.random_effect_test, selection.best, "V", **quiet)
     yield "compare", partial(nl.compare, {"a": selection, "b": selection})
-    for verb in (nl.summary, nl.inclusion_probabilities, nl.predict, nl.simulate, nl.residuals):
+    for verb in (
+        nl.summary,
+        nl.inclusion_probabilities,
+        nl.scores,
+        nl.loci,
+        nl.predict,
+        nl.simulate,
+        nl.residuals,
+    ):
         yield verb.__name__, partial(verb, selection)
     yield "to_pymc", partial(nl.to_pymc, model)
     yield "save", partial(nl.save, selection, path)
     yield "load", partial(nl.load, path, templates.one_compartment_oral)
     for name in (name for name in dir(nl) if name.startswith("plot_")):
-        extra = {"positions": positions} if name == "plot_inclusion" else {}
+        extra = {"positions": positions} if name in ("plot_inclusion", "plot_manhattan") else {}
+        extra |= {"marker": "m0"} if name == "plot_locus" else {}
         yield (
             name,
             lambda name=name, extra=extra: getattr(nl, name)(selection, **extra).savefig(
