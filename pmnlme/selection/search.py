@@ -18,6 +18,7 @@ from pmnlme.selection.scored_models import REACH, Scored, ScoredModels
 type Moves = Callable[[ScoredModels, Scored], list[Choice]]
 
 _DOUBT = 2.0  # by how much the working regression may underrate a background
+_MUCH = 0.4  # of the gain from a support, when a background alone makes it
 _FAR = 5  # terms whose entry changes the variances enough to leap again
 
 
@@ -144,7 +145,7 @@ class Search:
         """Score the deep search's support. Returns any model that has a new background."""
         terms = self._deep(parent)
         choice = parent.choice._replace(support=_pairs(terms))
-        wider = self._with_backgrounds(parent, terms)
+        wider = self._with_backgrounds(parent, terms, afresh=True)
         self.models.score([choice], parent, "search")
         self.models.score(wider, parent, "adjustment", complete=True)
         return [row for each in wider if (row := self.models.scored[each]).maximum is not None]
@@ -163,8 +164,14 @@ class Search:
         terms = {param: [term for j, term in ranked if j == param] for param in candidates.pools}
         return self._with_backgrounds(parent, terms)
 
-    def _with_backgrounds(self, parent: Scored, terms: Mapping[int, list[int]]) -> list[Choice]:
-        """The choice that has a background wherever that promises to do better than these terms."""
+    def _with_backgrounds(
+        self, parent: Scored, terms: Mapping[int, list[int]], afresh: bool = False
+    ) -> list[Choice]:
+        """The choice that has a background wherever that promises to do better than these terms.
+
+        If it alone explains much of what they do, they may only stand in for it, and hide the true
+        ones. A search that may start `afresh` then tries it with none of them.
+        """
         assert parent.maximum is not None
         adjustments, kept, levels = self.models.adjustments, dict(terms), parent.choice.levels
         price = np.log(self.models.candidates.model.data.n_subjects)
@@ -176,6 +183,10 @@ class Search:
             charge = partial(self._penalty.of_terms, rest, param)
             found = (regression := self._regression(parent, param)).with_background(own, charge)
             promising = found.value + price < regression.value(own) + charge(own) + _DOUBT
+            if afresh and own and not promising:
+                found, empty = regression.with_background([], charge), regression.value([])
+                explained = empty - (found.value - charge([]))
+                promising = explained > max(price, _MUCH * (empty - regression.value(own)))
             if promising and adjustments.allows(levels | {(BACKGROUND, param)}):
                 kept[param], levels = found.terms, levels | {(BACKGROUND, param)}
         choice = Choice(_pairs(kept), parent.choice.blocks, levels)
