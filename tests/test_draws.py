@@ -42,7 +42,7 @@ def censored_model():
 
 @cache
 def posterior():
-    return nl.sample(censored_model(), **BRIEF | {"chains": 3})
+    return nl.sample(censored_model(), adjust=False, **BRIEF | {"chains": 3})
 
 
 @cache
