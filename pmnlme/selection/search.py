@@ -183,7 +183,9 @@ class Search:
             charge = partial(self._penalty.of_terms, rest, param)
             found = (regression := self._regression(parent, param)).with_background(own, charge)
             promising = found.value + price < regression.value(own) + charge(own) + _DOUBT
-            if afresh and own and not promising:
+            # With fewer columns than units a background can mimic any support, which shows nothing.
+            columns, units = self.models.candidates.pools[param].matrix.shape
+            if afresh and own and not promising and columns >= units:
                 found, empty = regression.with_background([], charge), regression.value([])
                 explained = empty - (found.value - charge([]))
                 promising = explained > max(price, _MUCH * (empty - regression.value(own)))
