@@ -23,7 +23,10 @@ from tests.helpers import QUIET, linear, linear_model
 
 LIMIT = 3.0
 BRIEF = {"draws": 40, "tune": 60, "chains": 2, "cores": 1, **QUIET}
-pytestmark = pytest.mark.filterwarnings("ignore:.*(R-hat|divergences|chains disagree)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*(R-hat|divergences|chains disagree)"),
+]
 
 
 @cache

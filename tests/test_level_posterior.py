@@ -13,7 +13,10 @@ from benchmarks.designs import line
 from benchmarks.trials import dense_moments, enumerable_trial, linear_model, linear_trial
 from tests.helpers import QUIET, fit
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(R-hat|divergences|chains disagree)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*(R-hat|divergences|chains disagree)"),
+]
 TABLE, MARKERS = linear_trial(2, lines=60, tau=1.0)
 LEVELS = [
     nl.Level("line", ["a", "b"], covariance="full"),

@@ -64,6 +64,7 @@ def test_inclusion_probabilities_match_enumeration():
     np.testing.assert_allclose(found["a"], exact, atol=0.03)
 
 
+@pytest.mark.slow
 def test_an_edited_model_under_plain_pm_sample_is_still_exact():
     model, x, means = enumerable()
     with nl.to_pymc(model) as edited:
@@ -264,6 +265,7 @@ def test_subject_log_likelihood_is_the_marginal():
 
 
 @pytest.mark.parametrize("name", OBSERVATIONS)
+@pytest.mark.slow
 def test_observation_models_sample(name):
     model = observed_model(name)[0]
     idata = nl.sample(model, **BRIEF)
@@ -273,6 +275,7 @@ def test_observation_models_sample(name):
     assert max(each.size for each in idata["posterior"].data_vars.values()) == 150 * 70
 
 
+@pytest.mark.slow
 def test_dosing_and_odes_sample():
     table = nl.load_data("phenobarbital").query("ID <= 12")
     system = nl.ode_template(
@@ -292,6 +295,7 @@ def test_dosing_and_odes_sample():
         )
 
 
+@pytest.mark.slow
 def test_a_common_parameter_and_a_far_off_origin():
     """`beta` has no random effect, and the logit of `y` is about 200 in year zero."""
     rng, times = np.random.default_rng(0), np.arange(6.0)
