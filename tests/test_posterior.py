@@ -17,7 +17,10 @@ from tests.observations import OBSERVATIONS, observed_model
 
 SLAB, SIGMA, TIMES = 0.6, 1.0, np.arange(3.0)
 BRIEF = {"draws": 150, "tune": 150, "chains": 1, **QUIET}
-pytestmark = pytest.mark.filterwarnings("ignore:.*(R-hat|divergences|chains disagree)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*(R-hat|divergences|chains disagree)"),
+]
 
 
 def enumerable(seed=0, n=40, duplicate=False):
@@ -64,7 +67,6 @@ def test_inclusion_probabilities_match_enumeration():
     np.testing.assert_allclose(found["a"], exact, atol=0.03)
 
 
-@pytest.mark.slow
 def test_an_edited_model_under_plain_pm_sample_is_still_exact():
     model, x, means = enumerable()
     with nl.to_pymc(model) as edited:
@@ -265,7 +267,6 @@ def test_subject_log_likelihood_is_the_marginal():
 
 
 @pytest.mark.parametrize("name", OBSERVATIONS)
-@pytest.mark.slow
 def test_observation_models_sample(name):
     model = observed_model(name)[0]
     idata = nl.sample(model, **BRIEF)
@@ -275,7 +276,6 @@ def test_observation_models_sample(name):
     assert max(each.size for each in idata["posterior"].data_vars.values()) == 150 * 70
 
 
-@pytest.mark.slow
 def test_dosing_and_odes_sample():
     table = nl.load_data("phenobarbital").query("ID <= 12")
     system = nl.ode_template(
@@ -295,7 +295,6 @@ def test_dosing_and_odes_sample():
         )
 
 
-@pytest.mark.slow
 def test_a_common_parameter_and_a_far_off_origin():
     """`beta` has no random effect, and the logit of `y` is about 200 in year zero."""
     rng, times = np.random.default_rng(0), np.arange(6.0)
