@@ -37,7 +37,7 @@ from pmnlme.selection.select import select
 from pmnlme.selection.stepwise import stepwise
 
 if TYPE_CHECKING:
-    from pmnlme.bayes.step import SpikeSlabStep
+    from pmnlme.bayes.sampler.spike_slab_step import SpikeSlabStep
     from pmnlme.report.checks import residuals
     from pmnlme.report.plots.convergence import plot_convergence
     from pmnlme.report.plots.diagnostics import plot_diagnostics
@@ -50,7 +50,7 @@ if TYPE_CHECKING:
 
 # These need PyMC, ArviZ or xarray, which are slow to import, so they load on first use.
 _LAZY = {
-    "bayes.step": ("SpikeSlabStep",),
+    "bayes.sampler.spike_slab_step": ("SpikeSlabStep",),
     "report.checks": ("residuals",),
     "report.plots.convergence": ("plot_convergence",),
     "report.plots.diagnostics": ("plot_diagnostics",),

@@ -4,7 +4,6 @@ from itertools import permutations
 
 import numpy as np
 import pandas as pd
-import pytensor.tensor as pt
 import pytest
 
 import pmnlme as nl
@@ -26,8 +25,6 @@ def test_labelled_values_are_read_whatever_the_order_of_the_factor(order):
     np.testing.assert_allclose(chol[0] @ chol[0].T, omega)
     exact = offset + np.arange(4) + x * [0, 4, 0, 0]
     np.testing.assert_allclose(population.mean(coef)[0], exact)
-    symbolic = population.symbolic_mean(coef[0], population.design[:, 4:], pt.constant)
-    np.testing.assert_allclose(pt.stack(symbolic, 1).eval(mode="FAST_COMPILE"), exact)
 
 
 def with_a_factor():

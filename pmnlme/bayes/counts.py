@@ -25,11 +25,14 @@ class Counts:
 
     def __init__(self, idata: "DataTree") -> None:
         self._idata, self._posterior = idata, draws_of(idata)
-        columns = _pairs(idata["effects"].to_dataset())
-        self._first = np.flatnonzero(~columns.duplicated())
+        visited = idata["effects"].to_dataset()
+        columns, counted = _pairs(visited), np.ones(visited.sizes["visited"], dtype=bool)
+        if "shrunk" in visited:  # these have no indicators
+            counted = visited["shrunk"].to_numpy() == 0
+        self._first = np.flatnonzero(~columns.duplicated() & counted)
         self.terms = columns[self._first]
-        term_of = self.terms.get_indexer(columns)
-        effects = visited_effects(idata).tocoo()
+        term_of = self.terms.get_indexer(columns[counted])
+        effects = visited_effects(idata)[:, np.flatnonzero(counted)].tocoo()
         shape = effects.shape[0], len(self.terms)
         self.included = (
             csr_array((np.ones(effects.nnz), (effects.row, term_of[effects.col])), shape) > 0

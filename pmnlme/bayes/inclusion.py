@@ -1,7 +1,7 @@
 """What the draws say about the candidates."""
 
-from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from scipy.special import expit
 
 from pmnlme.bayes.counts import GROUP_COLUMNS, OFTEN, Counts, with_leads
 from pmnlme.bayes.posterior import subject_draws, visited_effects
-from pmnlme.bayes.step import SearchedParam
+from pmnlme.bayes.specification import Specification
 from pmnlme.likelihood.labelled import frame_to_dataset
 from pmnlme.model.estimates import Estimates
 from pmnlme.population.candidate_matrix import Precision
@@ -20,15 +20,17 @@ from pmnlme.runtime.arrays import Array
 
 _GROUPED = 0.8  # the correlation with a group's lead that makes a candidate a member
 _LEAST_LEAD = 0.01
+_MOST_TERMS = 20_000_000  # draws times candidates, whose conditional probabilities are averaged
 
 
 class Visits:
     """The sparse draws of one parameter's candidates, by column of its pool."""
 
-    def __init__(self, idata: xr.DataTree, name: str, search: SearchedParam) -> None:
-        self.name, self.search, self.pool = name, search, search.regression.pool
+    def __init__(self, idata: xr.DataTree, spec: Specification, param: int) -> None:
+        self._population, self._param, self._searched = spec.population, param, spec.searched[param]
+        self.name, self.pool = spec.population.names[param], self._searched.pool
         visited, design = idata["effects"].to_dataset(), self.pool.design
-        own = np.flatnonzero(visited["param"].to_numpy() == name)
+        own = np.flatnonzero(visited["param"].to_numpy() == self.name)
         at = design.labels.get_indexer(visited["label"].to_numpy()[own])
         effects = visited_effects(idata)[:, own].tocoo()
         rows, columns = effects.row, at[effects.col]
@@ -46,14 +48,14 @@ class Visits:
 
     def conditional(self, sets: Array, estimates: Estimates, mean: Array, phi: Array) -> Array:
         """Each term's probability given the rest of each draw, with its effect integrated out."""
-        search, given, pool = self.search, self.search.regression, self.pool
+        random, given, pool = self._population.random, self._searched, self.pool
         included = self.included[sets].toarray()
-        if search.param not in search.random:
+        if self._param not in random:
             return included
-        at = np.searchsorted(search.random, search.param)
-        inverse = np.linalg.inv(estimates.chol[:, search.random])
+        at = np.searchsorted(random, self._param)
+        inverse = np.linalg.inv(estimates.chol[:, random])
         precision = (inverse.mT @ inverse)[:, at]
-        score = pool.times(((phi - mean)[..., search.random] @ precision[..., None])[..., 0].T).T
+        score = pool.times(((phi - mean)[..., random] @ precision[..., None])[..., 0].T).T
         shared = included & given.inclusion.shared
         odds = given.inclusion.entry_log_odds(shared.sum(axis=1, keepdims=True) - shared)
         beta = self.beta[sets].toarray()
@@ -65,7 +67,7 @@ class Visits:
 
     @cached_property
     def _grams(self) -> list[tuple[Array, Array, Array]]:
-        ones = Precision(self.pool.by_unit(np.ones(len(self.search.approximation.mean))))
+        ones = Precision(self.pool.by_unit(np.ones(len(self._population.design))))
         return [(terms, at, self.pool.gram(at, ones)) for terms, at in self.pool.by_width]
 
     def groups(self, probability: Array) -> list[pd.Index]:
@@ -87,25 +89,47 @@ class Visits:
         return found
 
 
-def add_inclusion(
-    idata: xr.DataTree, estimates: Estimates, searches: Mapping[str, SearchedParam]
-) -> None:
-    """Add the groups `inclusion`, `groups` and `supports`, and each visited candidate's lead."""
-    chains = idata["posterior"].sizes["chain"]
-    visits = [Visits(idata, name, search) for name, search in searches.items()]
-    totals = [np.zeros((chains, len(each.pool))) for each in visits]
-    size = max(1, min(250, 1_000_000 // max(len(each.pool.matrix) for each in visits)))
-    for chain, sets in enumerate(np.arange(len(estimates)).reshape(chains, -1)):
-        for at, batch in enumerate(subject_draws(idata, estimates, sets, size)):
-            for each, total in zip(visits, totals, strict=True):
-                total[chain] += each.conditional(sets[at * size : (at + 1) * size], *batch).sum(
-                    axis=0
-                ) / len(sets)
+def add_inclusion(idata: xr.DataTree, spec: Specification, estimates: Estimates | None) -> None:
+    """Add the groups `inclusion`, `groups` and `supports`, and each visited candidate's lead.
+
+    The conditional probabilities hold only in the model as generated. Without its `estimates`, the
+    probabilities are the shares of the draws.
+    """
+    chains, draws = (idata["posterior"].sizes[dim] for dim in ("chain", "draw"))
+    shrunk = set(idata["effects"]["param"].to_numpy()[idata["effects"]["shrunk"].to_numpy() > 0])
+    if not (
+        visits := [
+            Visits(idata, spec, j) for j in spec.searched if spec.population.names[j] not in shrunk
+        ]
+    ):
+        return
+    everything = np.arange(chains * draws).reshape(chains, -1)
+    totals = [
+        np.array([x.included[sets].sum(axis=0) / draws for sets in everything]) for x in visits
+    ]
+    if estimates is not None:
+        width = max(len(each.pool.matrix) for each in visits)
+        size, step = (
+            max(1, min(250, 1_000_000 // width)),
+            min(4, 1 + everything.size * width // _MOST_TERMS),
+        )
+        for chain, sets in enumerate(everything[:, ::step]):
+            sums: list[Any] = [0] * len(visits)
+            for at, batch in enumerate(subject_draws(idata, estimates, sets, size)):
+                own = sets[at * size : (at + 1) * size]
+                sums = [
+                    x + each.conditional(own, *batch).sum(axis=0)
+                    for x, each in zip(sums, visits, strict=True)
+                ]
+            for total, each in zip(totals, sums, strict=True):
+                total[chain] = each / len(sets)
     labels = {
         "chain": idata["posterior"]["chain"].to_numpy(),
         "param": (
             "candidate",
-            np.repeat(list(searches), [len(each.pool) for each in visits]).astype(object),
+            np.repeat([each.name for each in visits], [len(each.pool) for each in visits]).astype(
+                object
+            ),
         ),
         "covariate": (
             "candidate",

@@ -3,10 +3,20 @@
 import re
 from collections.abc import Container
 
+# The variables that hold several rows of `summary`, and their dimensions.
+DIMENSIONS = {
+    "beta": "effect",
+    "omega": "param",
+    "corr": "pair",
+    "level_omega": "level_param",
+    "level_corr": "level_pair",
+}
+MODEL_ID = "model_id"
+
 
 def variable_name(wanted: str, taken: Container[str]) -> str:
-    """`wanted`, with an underscore added if the curve has a parameter of that name."""
-    return f"{wanted}_" if wanted in taken else wanted
+    """`wanted`, with an underscore added if it is taken, as by a parameter of the curve."""
+    return variable_name(f"{wanted}_", taken) if wanted in taken else wanted
 
 
 def identifier(label: str) -> str:

@@ -1,6 +1,7 @@
 """Read the draws of `sample`, and remember which model they belong to."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from typing import TYPE_CHECKING, Any, Self
 
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array, hstack
 
-from pmnlme.bayes.names import level_names, variable_name
+from pmnlme.bayes.names import DIMENSIONS, level_names, variable_name
 from pmnlme.model.estimates import Estimates
 from pmnlme.model.model import Detached, Model
 from pmnlme.runtime.arrays import Array
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
     from xarray import Dataset, DataTree
 
 MODEL = "model_token"  # the attribute of a posterior that holds its model
-VECTORS = ("beta", "omega", "corr", "level_omega", "level_corr")  # of rows of `summary`
+UNUSABLE = "edit_not_followed"  # the attribute that says why an edited posterior has no model
+RESAMPLED = "subjects_resampled"  # that of one whose subjects have a distribution of the user's
+HIDDEN = "pmnlme_draws"  # that of a coordinate which holds draws
 _SAMPLE = ("chain", "draw")
 
 
@@ -54,9 +57,12 @@ def remember(idata: "DataTree", model: Model | Detached) -> None:
 
 def origin_of(idata: "DataTree") -> Model | Detached:
     """The model that a posterior was drawn from."""
+    if UNUSABLE in idata.attrs:
+        raise ValueError(idata.attrs[UNUSABLE])
     if not isinstance(holder := idata.attrs.get(MODEL), _Holder):
         raise ValueError(
-            "This needs a posterior from pmnlme's sample or load, or a slice or copy of one. "
+            "This needs a posterior from pmnlme's sample or load or from a model of to_pymc, or a "
+            "slice or copy of one. "
             "Keep posteriors between runs with pmnlme's save."
         )
     return holder.model
@@ -76,14 +82,30 @@ def quantities(idata: "DataTree") -> list[str]:
     """The posterior variables that `summary` shows, in its order."""
     if "quantities" in idata.attrs:
         return idata.attrs["quantities"].split("\n")
-    # From pm.sample on a generated model.
+    # From pm.sample on a generated model, with no trace of which.
     variables = idata["posterior"].data_vars
     scalars = [
         str(name)
         for name, values in variables.items()
         if set(values.dims) <= set(_SAMPLE) and not str(name).startswith("mu_")
     ]
-    return list(dict.fromkeys([*scalars, *filter(variables.__contains__, VECTORS)]))
+    return list(dict.fromkeys([*scalars, *filter(variables.__contains__, DIMENSIONS)]))
+
+
+def rows_of_summary(idata: "DataTree") -> dict[str, Array]:
+    """The draws (chain, draw) of each."""
+    posterior, found = draws_of(idata), {}
+    for name in quantities(idata):
+        values = posterior[name]
+        if values.ndim == 2:
+            found[name] = values.to_numpy()
+        else:
+            labels, kind = (
+                values[values.dims[2]].to_numpy(),
+                name.rstrip("_").removeprefix("level_"),
+            )
+            found |= {f"{kind}[{x}]": values.to_numpy()[..., at] for at, x in enumerate(labels)}
+    return found
 
 
 def levels_of(idata: "DataTree") -> dict[str, str]:
@@ -92,13 +114,19 @@ def levels_of(idata: "DataTree") -> dict[str, str]:
     labels: Any = (
         np.atleast_1d(posterior["level_param"]) if "level_param" in posterior.coords else []
     )
-    by_dims = {values.dims[-2:]: str(name) for name, values in posterior.data_vars.items()}
+    by_dims = {values.dims[-2:]: str(name) for name, values in posterior.variables.items()}
     levels = (label.split(" | ", 1)[1] for label in labels)
     return {level: by_dims[level_names(level)] for level in levels}
 
 
 def by_chain(group: "Dataset", dims: tuple[str, ...] = _SAMPLE) -> "Dataset":
-    """With these dimensions first, even those that picking one chain or draw has removed."""
+    """With these dimensions first, even those that picking one chain or draw has removed.
+
+    Coordinates that hold draws become variables.
+    """
+    group = group.reset_coords(
+        [name for name, each in group.coords.items() if HIDDEN in each.attrs]
+    )
     return group.expand_dims([dim for dim in dims if dim not in group.dims]).transpose(*dims, ...)
 
 
@@ -177,7 +205,11 @@ def population_of(idata: "DataTree", model: Model) -> Estimates:
         )
         for name, design in model.candidate_designs.items():
             designs[name] = design.take(design.terms.get_indexer(pd.unique(terms[params == name])))
-    return Estimates(model, typical, beta, effects, chol, designs, level_chols, groups)
+    found = Estimates(model, typical, beta, effects, chol, designs, level_chols, groups)
+    if RESAMPLED not in idata.attrs:
+        return found
+    own = [phi - mean for _, mean, phi in subject_draws(idata, found)]
+    return replace(found, subject_effects=np.concatenate(own))
 
 
 def visited_effects(idata: "DataTree") -> csr_array:

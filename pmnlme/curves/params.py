@@ -126,6 +126,16 @@ class Param:
         """The working value, in PyTensor."""
         return _TRANSFORMS[self.transform][3](self._shrink(natural))
 
+    def log_slope(self, working: Any) -> Any:
+        """The log of the natural value's derivative, for NumPy or PyTensor."""
+        math: Any = pt if isinstance(working, TensorVariable) else np
+        slope = working if self.transform == "log" else 0 * working
+        if self.transform == "logit":
+            slope = -math.logaddexp(0, working) - math.logaddexp(0, -working)
+        elif self.transform == "probit":
+            slope = -(working**2 + np.log(2 * np.pi)) / 2
+        return slope if self.bounds is None else slope + np.log(np.ptp(self.bounds))
+
     def _stretch(self, value: Any) -> Any:
         return (
             value

@@ -33,6 +33,8 @@ class Estimates:
     designs: Mapping[str, Design]  # the candidates among `effects`
     level_chols: Sequence[Array] = ()  # like `chol`, for each level
     group_effects: Sequence[Array] = ()  # (set, group, effect) for each level, if they are known
+    # (set, subject, param), if new subjects are to be drawn from these and not from a normal law
+    subject_effects: Array | None = None
 
     @classmethod
     def _of(
@@ -81,6 +83,8 @@ class Estimates:
         """Some of the sets."""
         levels = {"level_chols": self.level_chols, "group_effects": self.group_effects}
         own: dict[str, Any] = {name: [x[sets] for x in each] for name, each in levels.items()}
+        if self.subject_effects is not None:
+            own["subject_effects"] = self.subject_effects[sets]
         return replace(
             self, typical=self.typical[sets], beta=self.beta[sets], chol=self.chol[sets], **own
         )

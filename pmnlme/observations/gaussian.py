@@ -48,7 +48,7 @@ class Gaussian(ObservationModel):
         self.name, self.autocorrelated = name, bool(autocorrelated)
         names, self.equation = self.KINDS[name]
         if autocorrelated:
-            names, self.reads = (*names, TIME), (*self.reads, "previous", "gap")
+            names = (*names, TIME)
             self.equation += f", cor(e, e') = exp(-|t - t'| / {TIME})"
         if extra := set(params) - set(names):
             raise ValueError(

@@ -24,7 +24,6 @@ class ObservationModel(ABC):
     params: Mapping[str, Param]
     discrete: bool = False
     autocorrelated: bool = False
-    reads: tuple[str, ...] = ("censored", "limit")  # the inputs of `log_density`
 
     @abstractmethod
     def logp(self, y: Any, f: Any, values: Values) -> TensorVariable:

@@ -42,6 +42,23 @@ class Grouping:
             np.diag(self.kinship.matrix)[self.kinship.find(self.labels)][self.groups.index].mean()
         )
 
+    def effects(self, components: Array) -> Array:
+        """The groups' effects (group, ...), from independent ones (component, ...)."""
+        return components if self.root is None else np.tensordot(self.root, components, 1)
+
+    def components(self, effects: Array) -> Array:
+        """The inverse of `effects`."""
+        return effects if self.root is None else np.tensordot(self._dual.T, effects, 1)
+
+    def dual(self, components: Array) -> Array:
+        """``K^-1`` times the `effects` of these components."""
+        return components if self.root is None else np.tensordot(self._dual, components, 1)
+
+    @cached_property
+    def _dual(self) -> Array:
+        assert self.root is not None
+        return self.root / (self.root**2).sum(axis=0)
+
     def spread(self, values: Array) -> Array:
         """``Z K Z'`` times values (subject, ...), where Z marks each subject's group."""
         total = self.groups.sum(values)
@@ -80,6 +97,11 @@ class Nesting:
             nests = not chain or within[chain[-1]].determines(within[at].index)
             (chain if nests and groupings[at].kinship is None else dense).append(at)
         return cls(groupings, cells, within, chain, dense)
+
+    def by_cell(self, components: Sequence[Array]) -> Array:
+        """The levels' effects side by side for each cell, from their `Grouping.components`."""
+        levels = zip(self.groupings, self.within, components, strict=True)
+        return np.hstack([each.effects(own)[groups.index] for each, groups, own in levels])
 
     @property
     def top(self) -> Grouping | None:

@@ -39,6 +39,8 @@ class MixedModel:
         That of s for each subject.
     gradient, loglik
         The log-likelihood's gradient in the subjects' means, and what the levels add to its value.
+    log_volume
+        Half the log-determinant of the conditional covariance of b.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class MixedModel:
             self._add_dense(nesting)
         pulled = self.cells.sum(near.gradient @ self.loading)
         self.effects = self._solve(pulled[..., None])[..., 0]
+        self.log_volume = self.loglik
         self.loglik += float(np.vdot(pulled, self.effects)) / 2
         own = self.effects[self.cells.index]
         self.shift = own @ self.loading.T
@@ -182,13 +185,40 @@ class MixedModel:
         gradient = np.nan_to_num(self.gradient[:, param]) + weight * self.shift[:, param]
         return self.scalar(gradient, weight, self._nesting, [each[param] for each in self.factors])
 
+    @property
+    def size(self) -> int:
+        """The number of independent effects, which is the length of b."""
+        return self._dense.shape[1] + sum(len(x) * root.shape[2] for x, root in self._nested)
+
+    def colour(self, white: Array) -> Array:
+        """v less its conditional mean (cell, effect, k), from standard normal values (`size`, k)."""
+        end = self._dense.shape[1]
+        found = (self._dense @ white[:end]).reshape(len(self.cells), -1, white.shape[1])
+        for groups, root in self._nested:
+            start, end = end, end + len(groups) * root.shape[2]
+            found += root @ white[start:end].reshape(len(groups), root.shape[2], -1)[groups.index]
+        return found
+
+    def whiten(self, values: Array) -> Array:
+        """The inverse of `colour`: the transposed root times the precision times the values."""
+        assert self._nesting is not None
+        pulled = self._precision @ values
+        levels = self._nesting.groupings, self._nesting.within, self.rows, self.components(values)
+        for grouping, groups, rows, own in zip(*levels, strict=True):
+            pulled[groups.first[:, None], rows] += grouping.dual(own)
+        parts = [self._dense.T @ pulled.reshape(len(self._dense), -1)]
+        parts += [groups.sum(root.mT @ pulled) for groups, root in self._nested]
+        return np.vstack([each.reshape(-1, values.shape[2]) for each in parts])
+
     def noise(self, count: int, rng: np.random.Generator) -> Array:
         """Draws (cell, effect, count) of v less its conditional mean."""
-        found = self._dense @ rng.standard_normal((self._dense.shape[1], count))
-        found = found.reshape(len(self.cells), -1, count)
-        for groups, root in self._nested:
-            found += root @ rng.standard_normal((len(groups), root.shape[2], count))[groups.index]
-        return found
+        return self.colour(rng.standard_normal((self.size, count)))
+
+    def components(self, values: Array) -> list[Array]:
+        """Each level's part of b (component, effect, ...), from v (cell, effect, ...)."""
+        assert self._nesting is not None
+        levels = zip(self._nesting.groupings, self._nesting.within, self.rows, strict=True)
+        return [each.components(values[groups.first][:, rows]) for each, groups, rows in levels]
 
     def by_group(self, values: Array) -> list[Array]:
         """Each level's effects (k, group, param) on the working scale, from v (cell, effect, k)."""

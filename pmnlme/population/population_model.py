@@ -1,7 +1,7 @@
 """The fixed and random terms of a model, and their places in the parameter vector theta."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import pytensor.tensor as pt
 from scipy.linalg import block_diag
 
 from pmnlme.curves.params import Param
@@ -33,8 +32,8 @@ class Effects:
 def population_mean(known: Any, terms: Iterable[tuple[int, Any, Any]]) -> Any:
     """``m_j = known_j + sum of beta X`` over the terms (j, beta, X), where X is (column, subject).
 
-    `known` is indexed by parameter and is added to in place. It may be an array, under which `beta`
-    may be sparse and hold many sets, or a list of PyTensor variables.
+    `known` is indexed by parameter and is added to in place. `beta` may be sparse, and hold many
+    sets.
     """
     for param, beta, columns in terms:
         known[param] += beta @ columns
@@ -237,9 +236,9 @@ class PopulationModel:
             vars(other).pop(cached, None)
         return other
 
-    def per_unit(self, coef: Any, constant: Callable[[Array], Any] = np.asarray) -> Any:
+    def per_unit(self, coef: Array) -> Array:
         """Typical working values at zero covariates and effects per unit, along the last axis."""
-        return coef @ constant(self.to_user.T)
+        return coef @ self.to_user.T
 
     def standardise(self, per_unit: Array) -> Array:
         """The inverse of `per_unit`."""
@@ -312,24 +311,6 @@ class PopulationModel:
         terms = ((j, coef[..., at], columns) for j, at, columns in self._columns)
         population_mean(mean.transpose(-1, *range(coef.ndim)), terms)
         return mean
-
-    def symbolic_mean(
-        self, coef: Sequence[Any], covariates: Any, constant: Callable[[Array], Any]
-    ) -> list[Any]:
-        """`mean` by parameter, from PyTensor scalars. One that no covariate moves stays a scalar.
-
-        `covariates` (subject, effect) stands for the design, and `constant` wraps other data.
-        """
-        known, terms = [], []
-        for j, offset in enumerate(self.offset.T):
-            parts = [coef[at] for at in self.where("typical", on=[j])]
-            if offset.any() or not parts:
-                parts.append(constant(offset if np.ptp(offset) else offset[0]))
-            known.append(sum(parts[1:], parts[0]))
-            if len(own := self.where("beta", on=[j])):
-                beta = pt.stack([coef[at] for at in own])
-                terms.append((j, beta, covariates[:, own - self.n_typical].T))
-        return population_mean(known, terms)
 
     def pack(self, coef: Array, *omegas: Array) -> Array:
         """Theta, from the coefficients and each random term's covariance."""

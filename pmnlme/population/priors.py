@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.graph import graph_replace
 from pytensor.tensor import TensorVariable
 
 from pmnlme.curves.params import Param
@@ -55,6 +56,11 @@ class ScalarPrior:
     def logp(self, values: Array) -> Array:
         """The log-density of each natural value."""
         return interpret_graph(self._graph)(values)[0]
+
+    def symbolic(self, values: TensorVariable) -> TensorVariable:
+        """The same in PyTensor."""
+        graph = self._graph.unfreeze()
+        return graph_replace(graph.outputs, {graph.inputs[0]: values})[0]
 
     @cached_property
     def support(self) -> tuple[float, float]:

@@ -13,7 +13,14 @@ from pmnlme.data.records import Records
 from pmnlme.likelihood.labelled import observations, plain
 from pmnlme.model.estimates import Estimates
 from pmnlme.model.model import Detached
-from pmnlme.report.results import Inference, estimate, is_posterior, new_effects, origin
+from pmnlme.report.results import (
+    Inference,
+    estimate,
+    is_posterior,
+    new_effects,
+    origin,
+    takes_draws,
+)
 from pmnlme.runtime.arrays import Array, ranges
 from pmnlme.runtime.running import running
 
@@ -177,6 +184,7 @@ def npde_p_value(values: Array) -> float:
     return float(min(1.0, 3 * min(tests)))
 
 
+@takes_draws
 def residuals(result: Any) -> pd.DataFrame:
     """Each observation with its population and individual prediction, iwres and npde.
 

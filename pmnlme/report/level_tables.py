@@ -7,13 +7,14 @@ import pandas as pd
 from pmnlme.bayes.names import level_names
 from pmnlme.bayes.posterior import draws_of, flat, levels_of
 from pmnlme.likelihood.level_estimates import LevelEstimates, describe_draws, shares
-from pmnlme.report.results import is_posterior, origin
+from pmnlme.report.results import is_posterior, origin, takes_draws
 from pmnlme.report.tables import summary
 from pmnlme.selection.result import Selection
 
 _NONE = "This result has no levels. Give its model some, as in Model(levels=[Level(...)])."
 
 
+@takes_draws
 def group_effects(result: Any) -> pd.DataFrame:
     """Each group's own effects on the working scale, indexed by (level, group, param).
 
@@ -37,6 +38,7 @@ def group_effects(result: Any) -> pd.DataFrame:
     return pd.concat(tables)
 
 
+@takes_draws
 def variance_shares(result: Any) -> pd.DataFrame:
     """Each level's share of a parameter's variance, with a 95% interval, indexed by (param, level).
 

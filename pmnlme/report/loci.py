@@ -14,7 +14,7 @@ from pmnlme.data.columns import column_of, to_labels, to_numbers
 from pmnlme.data.design import Design
 from pmnlme.data.genotypes import Genotypes
 from pmnlme.report.level_tables import random_variances
-from pmnlme.report.results import is_posterior, origin
+from pmnlme.report.results import is_posterior, origin, takes_draws
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 from pmnlme.selection.result import Selection
@@ -59,6 +59,7 @@ class _Signal(NamedTuple):
     effects: Array
 
 
+@takes_draws
 def loci(result: Any, genotypes: Positions | None = None) -> pd.DataFrame:
     """One row for each signal, under its parameter and its lead marker.
 

@@ -12,7 +12,7 @@ from pmnlme.data.table import Data
 from pmnlme.model.estimates import Estimates
 from pmnlme.model.model import Model
 from pmnlme.report.conditioning import condition
-from pmnlme.report.results import estimate, is_posterior, new_effects
+from pmnlme.report.results import estimate, is_posterior, new_effects, takes_draws
 from pmnlme.report.targets import Targets
 from pmnlme.runtime.arrays import chunks
 from pmnlme.runtime.messages import listing
@@ -21,6 +21,7 @@ from pmnlme.runtime.running import Seed, running
 _INTERVALS = ("confidence", "prediction", None)
 
 
+@takes_draws
 def predict(
     result: Any,
     data: Data | pd.DataFrame | Genotypes | None = None,
@@ -115,6 +116,7 @@ def predict(
         return targets.frame(**columns, lower=lower, upper=upper)
 
 
+@takes_draws
 def simulate(
     result: Any,
     data: Data | pd.DataFrame | None = None,

@@ -1,8 +1,9 @@
 """What prediction and plots need, whether from a fit, a selection or a posterior."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,35 @@ from pmnlme.selection.result import Selection
 def is_posterior(result: Any) -> bool:
     """Whether this is a DataTree of draws; asked without importing xarray."""
     return "posterior" in getattr(result, "children", ())
+
+
+_REPORTING = ContextVar("reporting", default=False)
+
+
+def takes_draws[**P, R](report: Callable[P, R]) -> Callable[P, R]:
+    """Let a report take the draws of an edited model, and warn once if any have not converged."""
+
+    def checked(result: Any) -> Any:
+        if not is_posterior(result):
+            return result
+        from pmnlme.bayes.convergence import warn_if_unconverged
+        from pmnlme.bayes.edited import adopt
+
+        warn_if_unconverged(result := adopt(result), stacklevel=3)
+        return result
+
+    @wraps(report)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        if _REPORTING.get():
+            return report(*args, **kwargs)
+        token = _REPORTING.set(True)
+        try:
+            given: Any = [checked(x) for x in args], {k: checked(x) for k, x in kwargs.items()}
+            return report(*given[0], **given[1])
+        finally:
+            _REPORTING.reset(token)
+
+    return wrapped
 
 
 def origin(result: Any) -> Model | Detached:
@@ -126,6 +156,7 @@ def _from_posterior(idata: Any, model: Model) -> Inference:
         beta=csr_array(estimates.beta.mean(axis=0)[None]),
         chol=chol,
         level_chols=level_chols,
+        subject_effects=None,
         group_effects=[each.mean(axis=0)[None] for each in estimates.group_effects],
     )
     eta = sum((phi - mean).sum(axis=0) for _, mean, phi in subject_draws(idata, estimates))
@@ -141,4 +172,7 @@ def _from_posterior(idata: Any, model: Model) -> Inference:
 
 def new_effects(estimates: Estimates, subjects: int, count: int, rng: np.random.Generator) -> Array:
     """New subjects' own random effects (count, subject, param), from one set or from `count`."""
+    if (own := estimates.subject_effects) is not None:
+        sets = np.arange(count)[:, None] % len(own)
+        return own[sets, rng.integers(own.shape[1], size=(count, subjects))]
     return rng.standard_normal((count, subjects, estimates.chol.shape[2])) @ estimates.chol.mT

@@ -6,15 +6,16 @@ import numpy as np
 import pandas as pd
 
 from pmnlme.bayes.counts import Counts
-from pmnlme.bayes.posterior import draws_of, quantities
+from pmnlme.bayes.posterior import draws_of, rows_of_summary
 from pmnlme.likelihood.bootstrap import Bootstrap
 from pmnlme.likelihood.result import Fit
-from pmnlme.report.results import is_posterior
+from pmnlme.report.results import is_posterior, takes_draws
 from pmnlme.selection.result import Selection
 
 POSTERIOR_KIND = "posterior inclusion probability"
 
 
+@takes_draws
 def summary(result: Any) -> pd.DataFrame:
     """Estimates with standard errors and 95% intervals.
 
@@ -54,20 +55,10 @@ def population_draws(idata: Any) -> dict[str, np.ndarray]:
             "Expected the result of fit, select, stepwise, scan or sample, not "
             f"{type(idata).__name__}."
         )
-    posterior, found = draws_of(idata), {}
-    for name in quantities(idata):
-        values = posterior[name]
-        if values.ndim == 2:
-            found[name] = values.to_numpy()
-        else:
-            labels = values[values.dims[2]].to_numpy()
-            found |= {
-                f"{name.rstrip('_').removeprefix('level_')}[{label}]": values.to_numpy()[..., at]
-                for at, label in enumerate(labels)
-            }
-    return found
+    return rows_of_summary(idata)
 
 
+@takes_draws
 def inclusion_probabilities(result: Any) -> pd.Series:
     """The probability that each candidate acts on its parameter, indexed by (param, covariate).
 
@@ -81,7 +72,7 @@ def inclusion_probabilities(result: Any) -> pd.Series:
         from pmnlme.likelihood.labelled import probabilities
 
         return probabilities(result["inclusion"], Counts(result).probabilities(), POSTERIOR_KIND)
-    if is_posterior(result):  # from pm.sample on a generated model
+    if is_posterior(result):  # from pm.sample, with no trace of its model
         counted = {
             str(name).removeprefix("included_"): values.mean(("chain", "draw")).to_series()
             for name, values in draws_of(result).data_vars.items()
@@ -90,16 +81,21 @@ def inclusion_probabilities(result: Any) -> pd.Series:
         if counted:
             return pd.concat(counted, names=["param", "covariate"]).rename(POSTERIOR_KIND)
     raise ValueError(
-        "Inclusion probabilities come from select, scan or sample, on a model with candidates."
+        "Inclusion probabilities come from select, scan or sample, on a model with candidates. "
+        "A prior in place of the spike and slab, such as a horseshoe, has no exact zeros and so "
+        "gives none; see the effects in summary."
     )
 
 
 def _counts(idata: Any) -> Counts:
-    if not is_posterior(idata) or "effects" not in idata.children:
-        raise ValueError("This needs the result of sample, on a model with candidates.")
+    if not is_posterior(idata) or "inclusion" not in idata.children:
+        raise ValueError(
+            "This needs a posterior of a model with candidates under a spike and slab."
+        )
     return Counts(idata)
 
 
+@takes_draws
 def inclusion_groups(idata: Any) -> pd.DataFrame:
     """The posterior probability that at least one of each group of correlated candidates is in.
 
@@ -111,6 +107,7 @@ def inclusion_groups(idata: Any) -> pd.DataFrame:
     return _counts(idata).groups(dataset_to_frame(idata["groups"]))
 
 
+@takes_draws
 def commonest_supports(idata: Any) -> pd.DataFrame:
     """The twenty likeliest sets of candidates, with ``chain_range`` as in `inclusion_groups`."""
     return _counts(idata).supports()

@@ -16,7 +16,7 @@ from pmnlme.likelihood.result import Fit
 from pmnlme.model.model import Detached, Model
 from pmnlme.observations.residual import ObservationModel
 from pmnlme.report.checks import SOURCE, checks, curves, finely_drawn
-from pmnlme.report.results import estimate, is_posterior, origin
+from pmnlme.report.results import estimate, is_posterior, origin, takes_draws
 from pmnlme.runtime.checkpoint import atomically
 from pmnlme.runtime.running import running
 from pmnlme.selection.result import Selection
@@ -30,6 +30,7 @@ _STORED = "pmnlme"  # the group that holds the model and its predictions
 _SOURCES = {"posterior": SOURCE, "effects": "source_effects"}
 
 
+@takes_draws
 def save(result: Any, path: str | PathLike[str]) -> None:
     """Write a fit, a selection or a posterior to one netCDF file.
 

@@ -8,13 +8,14 @@ import xarray as xr
 from arviz_plots import PlotCollection
 
 from pmnlme.report.plots.canvas import ORANGE, Canvas
-from pmnlme.report.results import is_posterior, origin
+from pmnlme.report.results import is_posterior, origin, takes_draws
 from pmnlme.report.tables import population_draws
 from pmnlme.selection.result import Selection
 
 _MOST_TRACES = 16
 
 
+@takes_draws
 def plot_convergence(
     result: Any,
     *,

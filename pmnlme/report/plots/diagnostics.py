@@ -15,7 +15,7 @@ from pmnlme.data.table import Data
 from pmnlme.data.terms import Term
 from pmnlme.report.checks import checks, npde_p_value
 from pmnlme.report.plots.canvas import BLUE, GREY, INK, ORANGE, RED, Canvas, Panel
-from pmnlme.report.results import origin
+from pmnlme.report.results import origin, takes_draws
 from pmnlme.report.vpc import bin_numbers
 from pmnlme.runtime.arrays import Array
 
@@ -23,6 +23,7 @@ _MOST_PAIRS = 6  # panels of random effects against covariates, unless the user 
 _LAGS = 10
 
 
+@takes_draws
 def plot_diagnostics(
     result: Any,
     *,

@@ -11,6 +11,7 @@ from scipy.special import betaincinv, chdtri
 
 from pmnlme.report.loci import Positions, chromosome_ranks, places, scores
 from pmnlme.report.plots.canvas import BLUE, GREY, INK, ORANGE, RED, Canvas, Panel
+from pmnlme.report.results import takes_draws
 from pmnlme.report.tables import POSTERIOR_KIND, inclusion_probabilities
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
@@ -21,6 +22,7 @@ _LEVEL = 0.05  # of the Bonferroni line
 _DENSE = 20_000  # points, past which those that would hide one another are left out
 
 
+@takes_draws
 def plot_inclusion(
     *results: Any,
     positions: Positions | None = None,
@@ -81,6 +83,7 @@ def plot_inclusion(
     return canvas.collection
 
 
+@takes_draws
 def plot_manhattan(
     selection: Selection,
     positions: Positions | None = None,

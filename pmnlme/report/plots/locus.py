@@ -13,7 +13,7 @@ from pmnlme.data.design import Design
 from pmnlme.model.estimates import Estimates
 from pmnlme.report.checks import spaced
 from pmnlme.report.plots.canvas import BLUE, Canvas
-from pmnlme.report.results import estimate
+from pmnlme.report.results import estimate, takes_draws
 from pmnlme.report.targets import Targets
 from pmnlme.report.vpc import bin_numbers
 from pmnlme.runtime.arrays import Array
@@ -23,6 +23,7 @@ from pmnlme.runtime.running import running
 _TIMES, _SUBJECTS, _DRAWS = 60, 60, 300
 
 
+@takes_draws
 def plot_locus(
     result: Any,
     marker: str,

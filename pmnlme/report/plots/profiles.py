@@ -13,11 +13,12 @@ from pmnlme.likelihood.labelled import observations
 from pmnlme.model.model import Model
 from pmnlme.report.checks import curves, spaced
 from pmnlme.report.plots.canvas import BLUE, INK, ORANGE, RED, Canvas
-from pmnlme.report.results import origin
+from pmnlme.report.results import origin, takes_draws
 from pmnlme.report.vpc import strata
 from pmnlme.runtime.messages import listing
 
 
+@takes_draws
 def plot_data(
     data: Any,
     *,
@@ -62,6 +63,7 @@ def plot_data(
     return canvas.collection
 
 
+@takes_draws
 def plot_fit(
     result: Any,
     *,

@@ -6,10 +6,11 @@ from typing import Any
 from arviz_plots import PlotCollection
 
 from pmnlme.report.plots.canvas import BLUE, GREY, INK, ORANGE, RED, Canvas
-from pmnlme.report.results import origin
+from pmnlme.report.results import origin, takes_draws
 from pmnlme.report.vpc import STATISTICS, vpc
 
 
+@takes_draws
 def plot_vpc(
     result: Any,
     *,

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from pmnlme.bayes.specification import Chosen, Searched
 from pmnlme.population.candidate_matrix import CandidateMatrix, Precision
 from pmnlme.population.gains import Gains, log_bayes_factors
 from pmnlme.population.inclusion import Inclusion
@@ -35,6 +36,11 @@ class SpikeSlabRegression:
     def squares(self) -> Array:
         """The squared candidates, which turn their weighted norms into one product."""
         return self.pool.matrix**2
+
+    def mean(self, always: Array, chosen: Chosen) -> Array:
+        """The part of the subjects' means that these effects make."""
+        columns = self.pool.by_subject(self.pool.design.columns(chosen.terms))
+        return always @ self.always + chosen.values @ columns
 
 
 class Weights(NamedTuple):
@@ -238,24 +244,16 @@ class Collapsed:
             else support
         )
 
-    def draw(self, support: list[int], rng: np.random.Generator) -> tuple[Array, Array]:
-        """The always-in coefficients, and every column's slab value: the prior's if it is out."""
-        given = self._given
+    def draw(self, support: list[int], rng: np.random.Generator) -> tuple[Array, Chosen]:
+        """The always-in coefficients and the candidates' effects, given the support."""
         shift, root = self._posterior(support)
-        drawn = root @ (shift + rng.standard_normal(len(shift)))
-        slab = np.sqrt(given.slab) * rng.standard_normal(len(given.pool.matrix))
-        slab[given.pool.design.columns(support)] = drawn[len(given.always) :]
-        return drawn[: len(given.always)], slab
+        drawn, count = root @ (shift + rng.standard_normal(len(shift))), len(self._given.always)
+        return drawn[:count], Chosen(support, drawn[count:])
 
-    def log_density(self, support: list[int], always: Array, slab: Array) -> tuple[float, Array]:
-        """The joint log-density that these moves leave invariant, and the mean that it implies."""
+    def log_density(self, always: Array, chosen: Chosen, mean: Array) -> float:
+        """The joint log-density that these moves leave invariant, at values that give `mean`."""
         given = self._given
-        at = given.pool.design.columns(support)
-        mean = always @ given.always + slab[at] @ given.pool.by_subject(at)
-        squares = (
-            ((always - given.prior_mean) / given.prior_sd) ** 2
-        ).sum() + slab @ slab / given.slab
-        included = np.zeros(len(given.pool))
-        included[support] = 1
-        likelihood = mean @ (self._h - self._weigh(mean) / 2)
-        return float(likelihood - squares / 2 + given.inclusion.logp(included)), mean
+        squares = (((always - given.prior_mean) / given.prior_sd) ** 2).sum()
+        squares += chosen.values @ chosen.values / given.slab
+        prior = Searched(given.pool, given.slab, given.inclusion).log_prior(chosen.terms)
+        return float(mean @ (self._h - self._weigh(mean) / 2) - squares / 2 + prior)

@@ -1,0 +1,1 @@
+"""The generated PyMC model."""

@@ -1,0 +1,1 @@
+"""The step methods that sample a generated model."""
