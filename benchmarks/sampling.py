@@ -1,7 +1,7 @@
 """The speed of `sample`, beside PyMC models written by hand and beside an earlier checkout.
 
-A speed is the lowest bulk ESS of the rows of `summary`, per second of the whole call. Each side runs
-in a fresh process, one after the other. `PMNLME_BASELINE` names the folder of the earlier checkout.
+A speed is the lowest bulk ESS of the rows of `summary`, per second of the whole call. Each side
+runs in a fresh process, one after the other. `PMNLME_BASELINE` is the earlier checkout's folder.
 """
 
 import json

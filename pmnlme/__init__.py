@@ -21,6 +21,7 @@ from pmnlme.model.levels import Level
 from pmnlme.model.model import Model
 from pmnlme.observations.custom import Observation
 from pmnlme.observations.gaussian import Gaussian
+from pmnlme.report.cross_validation import loo
 from pmnlme.report.level_tables import group_effects, variance_shares
 from pmnlme.report.loci import loci, scores
 from pmnlme.report.prediction import predict, simulate
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from pmnlme.report.plots.diagnostics import plot_diagnostics
     from pmnlme.report.plots.genome import plot_inclusion, plot_manhattan, plot_qq
     from pmnlme.report.plots.locus import plot_locus
+    from pmnlme.report.plots.prior import plot_prior
     from pmnlme.report.plots.profiles import plot_data, plot_fit
     from pmnlme.report.plots.selection import plot_compare, plot_selection
     from pmnlme.report.plots.vpc import plot_vpc
@@ -57,6 +59,7 @@ _LAZY = {
     "report.plots.vpc": ("plot_vpc",),
     "report.plots.genome": ("plot_inclusion", "plot_manhattan", "plot_qq"),
     "report.plots.locus": ("plot_locus",),
+    "report.plots.prior": ("plot_prior",),
     "report.plots.profiles": ("plot_data", "plot_fit"),
     "report.plots.selection": ("plot_compare", "plot_selection"),
     "storage.files": ("load", "save"),
@@ -88,6 +91,7 @@ __all__ = [
     "load",
     "load_data",
     "loci",
+    "loo",
     "ode_template",
     "plot_compare",
     "plot_convergence",
@@ -97,6 +101,7 @@ __all__ = [
     "plot_inclusion",
     "plot_locus",
     "plot_manhattan",
+    "plot_prior",
     "plot_qq",
     "plot_selection",
     "plot_vpc",

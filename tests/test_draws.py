@@ -25,7 +25,7 @@ LIMIT = 3.0
 BRIEF = {"draws": 40, "tune": 60, "chains": 2, "cores": 1, **QUIET}
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:.*(R-hat|divergences|chains disagree)"),
+    pytest.mark.filterwarnings("ignore:This posterior has not converged"),
 ]
 
 

@@ -5,6 +5,7 @@ A failure here names the one module to mend for a new version.
 
 from importlib import import_module
 
+import arviz as az
 import numpy as np
 import pymc as pm
 import pytensor
@@ -22,8 +23,19 @@ def test_runtime_pymc_internals():
     assert logp.eval(mode="FAST_COMPILE") == pytest.approx([-np.log(2 * np.pi) / 2, -np.inf])
     assert pm.NUTS in internals.STEP_METHODS and issubclass(pm.NUTS, internals.BlockedStep)
     assert "mode" in internals.resolve_backend_compile_kwargs("numba", None)
-    potential = internals.QuadPotentialDiagAdapt(1, np.zeros(1), np.array([4.0]), 10)
-    assert potential.velocity(np.ones(1)) == 4
+    assert internals.multiprocessing_context("spawn").get_start_method() == "spawn"
+
+
+def test_runtime_arviz_internals():
+    import_module("pmnlme.runtime.arviz_internals").leave_out_unless_named("marked")
+    sample = ("chain", "draw"), np.random.default_rng(0).random((2, 30))
+    draws = xr.DataTree.from_dict(
+        {"posterior": xr.Dataset({"a": sample, "b": (*sample, {"marked": 1})})}
+    )
+    assert list(az.summary(draws).index) == ["a"]
+    assert list(az.summary(draws, var_names=["b"]).index) == ["b"]
+    assert list(az.plot_trace(draws, backend="none").data) == ["a"]
+    assert list(az.extract(draws)) == ["a", "b"]
 
 
 def test_runtime_pytensor_internals():

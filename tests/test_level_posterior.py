@@ -15,7 +15,7 @@ from tests.helpers import QUIET, fit
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:.*(R-hat|divergences|chains disagree)"),
+    pytest.mark.filterwarnings("ignore:This posterior has not converged"),
 ]
 TABLE, MARKERS = linear_trial(2, lines=60, tau=1.0)
 LEVELS = [

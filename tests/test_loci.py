@@ -128,7 +128,7 @@ def test_a_credible_set_weighs_its_members_by_their_exact_likelihoods():
     )
 
 
-@pytest.mark.filterwarnings("ignore:.*(R-hat|divergences|chains disagree)")
+@pytest.mark.filterwarnings("ignore:This posterior has not converged")
 @pytest.mark.slow
 def test_a_posterior_gives_the_same_loci():
     model, genotypes, selection = cross()

@@ -10,7 +10,8 @@ from scipy import special, stats
 import pmnlme as nl
 from benchmarks import reference
 from benchmarks.designs import as_data, line, long_table
-from pmnlme.bayes.collapsed import Collapsed, SpikeSlabRegression, Weights
+from pmnlme.bayes.sampler.collapsed import Collapsed, SpikeSlabRegression, Weights
+from pmnlme.bayes.specification import Searched
 from pmnlme.model.candidates import Candidates
 from tests.helpers import QUIET, linear, linear_loglik, linear_model, theophylline, theophylline_fit
 from tests.observations import OBSERVATIONS, observed_model
@@ -19,7 +20,7 @@ SLAB, SIGMA, TIMES = 0.6, 1.0, np.arange(3.0)
 BRIEF = {"draws": 150, "tune": 150, "chains": 1, **QUIET}
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:.*(R-hat|divergences|chains disagree)"),
+    pytest.mark.filterwarnings("ignore:This posterior has not converged"),
 ]
 
 
@@ -122,7 +123,9 @@ def test_single_pair_and_factor_moves_keep_the_enumerated_posterior():
         + rng.normal(0, 0.5, 30),
         rng.uniform(2, 6, 30),
     )
-    given = SpikeSlabRegression(pool, 1.0, inclusion, np.ones((1, 30)), np.zeros(1), np.ones(1))
+    given = SpikeSlabRegression(
+        Searched(pool, 1.0, inclusion), np.ones((1, 30)), np.zeros(1), np.ones(1)
+    )
     collapsed, supports = (
         Collapsed(
             given,

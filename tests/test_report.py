@@ -21,7 +21,7 @@ NAMES = ["<b>x</b>", "a$b$", "SEN-%F1.1", "AX/89", "poids (kg) é"]
 OF_FITS = [nl.plot_data, nl.plot_fit, nl.plot_diagnostics, nl.plot_vpc, nl.plot_convergence]
 KINDS = ["fit", "select", "stepwise", "scan", "sample"]
 RESIDUALS = ["additive", "proportional", "combined", "lognormal"]
-pytestmark = pytest.mark.filterwarnings("ignore:.*(R-hat|divergences|chains disagree)")
+pytestmark = pytest.mark.filterwarnings("ignore:This posterior has not converged")
 
 
 @cache

@@ -19,7 +19,7 @@ from tests.test_report import plots_of
 
 FIXTURES = Path(__file__).parent / "fixtures"
 AWKWARD = ["a, b", "é/ü", "<i>", "007", "a b", "x[1]", "1e3", "漢字", "'q'", "p: q; r"]
-pytestmark = pytest.mark.filterwarnings("ignore:.*(R-hat|divergences|chains disagree)")
+pytestmark = pytest.mark.filterwarnings("ignore:This posterior has not converged")
 
 
 def random_result(kind, seed):

@@ -1,7 +1,7 @@
 """Whether the chains of a posterior have converged, judged on the rows of `summary`."""
 
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -68,6 +68,7 @@ def warn_if_unconverged(idata: "DataTree", stacklevel: int) -> None:
     """Say what is wrong with these draws, if anything."""
     if idata.attrs.get(UNCHECKED):
         return
+    stats: Any
     found, stats = (
         unconverged(idata),
         idata["sample_stats"] if "sample_stats" in idata.children else {},

@@ -99,22 +99,23 @@ def with_rows(
         for j, at in shown.items()
         for x in spec.searched[j].pool.design.labels[at]
     ]
+    values = np.hstack(
+        [
+            np.zeros((draws.sizes["chain"] * draws.sizes["draw"], 0)),
+            *(effects[j][:, at].toarray() for j, at in shown.items()),
+        ]
+    )
+    values = values.reshape(draws.sizes["chain"], draws.sizes["draw"], len(labels))
+    if name in draws:
+        stated = draws[name]
+        values, labels = np.dstack([stated, values]), [*stated[stated.dims[2]].to_numpy(), *labels]
     if not labels:
         return draws
-    values = np.hstack([effects[j][:, at].toarray() for j, at in shown.items()])
-    values = values.reshape(draws.sizes["chain"], draws.sizes["draw"], -1)
-    if name in draws:
-        values, labels = np.dstack([draws[name], values]), [*draws["effect"].to_numpy(), *labels]
-    # A user's variable over the always-in effects keeps them, under another name for the dimension.
-    draws = draws.drop_vars(name, errors="ignore")
-    shares = any("effect" in each.dims for each in draws.data_vars.values())
-    draws = (
-        draws.rename(effect="stated_effect")
-        if shares
-        else draws.drop_vars("effect", errors="ignore")
-    )
-    return draws.assign({name: ((*_SAMPLE, "effect"), values)}).assign_coords(
-        effect=np.array(labels, object)
+    beta = (*_SAMPLE, "effect"), values
+    return (
+        draws.drop_vars(name, errors="ignore")
+        .assign({name: beta})
+        .assign_coords(effect=np.array(labels, object))
     )
 
 
@@ -139,7 +140,7 @@ def with_dense(
             spec.population.names[j],
         )
         values = np.where(
-            beta != 0, beta * pool.spread, slab**0.5 * rng.standard_normal(beta.shape)
+            beta != 0, beta * pool.spread, slab**0.5 * rng.standard_normal(beta.shape, np.float32)
         )
         terms, columns = f"candidate_{param}", f"column_{param}"
         found = [

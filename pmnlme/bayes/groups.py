@@ -14,11 +14,13 @@ from pmnlme.bayes.posterior import HIDDEN, by_chain, population_of, subjects_fir
 from pmnlme.bayes.specification import Specification
 from pmnlme.likelihood.level_estimates import components
 from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.arviz_internals import leave_out_unless_named
 from pmnlme.runtime.running import Progress
 from pmnlme.selection.result import describe_adjustments
 
 DRAWN = ("posterior", "warmup_posterior")
 _SAMPLE = ("chain", "draw")
+_MOST_CONSTANT = 500_000  # values of the candidates that are kept with the draws
 
 
 def shaped(
@@ -39,7 +41,7 @@ def shaped(
             if isinstance(at, int) and at < len(spec.far) and spec.far[at] and name in draws:
                 label = spec.population.labels[at]
                 draws[label] = _SAMPLE, spec.model.params[label].natural(draws[name].to_numpy())
-        idata[group] = subjects_first(with_rows(draws, spec, own, shown))
+        idata[group] = subjects_first(with_rows(draws, spec, own, shown) if own else draws)
     model, posterior = spec.model, idata["posterior"]
     names = [*model.template.params, *map(spec.name, DIMENSIONS), *model.observation.params]
     own_names = library_names(spec)
@@ -101,22 +103,22 @@ def add_checks(
     """The log-likelihood and the replicated data."""
     estimates, name = population_of(idata, spec.model), spec.name("y")
     rows = {"obs": np.arange(spec.model.data.n_obs)}
-    if log_likelihood == "subject":
-        idata["log_likelihood"] = likelihoods.by_subject(idata, estimates, name, progress)
+    scored = log_likelihood == "observation"
+    logp, replicates = likelihoods.by_observation(
+        idata, estimates, scored, rng if posterior_predictive else None
+    )
+    if scored:
+        idata["log_likelihood"] = likelihoods.labelled(idata, name, logp, rows)
     elif log_likelihood:
-        idata["log_likelihood"] = likelihoods.labelled(
-            idata, name, likelihoods.by_observation(idata, estimates), rows
-        )
+        idata["log_likelihood"] = likelihoods.by_subject(idata, estimates, name, progress)
     if posterior_predictive:
-        idata["posterior_predictive"] = likelihoods.labelled(
-            idata, name, likelihoods.replicates(idata, estimates, rng), rows
-        )
+        idata["posterior_predictive"] = likelihoods.labelled(idata, name, replicates, rows)
 
 
 def log_prior_group(
     draws: xr.Dataset, spec: Specification, effects: Mapping[int, csr_array]
 ) -> xr.Dataset:
-    """The log prior of each of the population's free variables, as PyMC would give it."""
+    """The log prior of each of the population's free variables."""
     shape = draws.sizes["chain"], draws.sizes["draw"]
     values = {name: draws[name].to_numpy() for name in spec.variables}
     at_zero: Array = np.zeros((*shape, len(spec.population.names)))
@@ -129,23 +131,31 @@ def log_prior_group(
 
 
 def tidy(idata: xr.DataTree, spec: Specification, asked: Collection[str]) -> None:
-    """Leave as variables only the rows of `summary`, the user's own and those `asked` for.
+    """Have ArviZ show only the rows of `summary`, the user's own variables and those `asked` for.
 
-    The others become coordinates. They are read, sliced and saved like variables, but ArviZ does
-    not summarise or plot them unasked.
+    The others stay, as PyMC needs them to predict, but for what is large and can be made again.
     """
+    leave_out_unless_named(HIDDEN)
     hidden = library_names(spec) - {*idata.attrs["quantities"].split("\n"), *asked}
     unwanted = hidden & {spec.name("mu"), *(spec.candidate_names(j)[2] for j in spec.searched)}
     for group in filter(idata.children.__contains__, DRAWN):
-        draws: Any = idata[group].to_dataset().drop_vars(unwanted, errors="ignore")
+        draws: Any = idata[group].to_dataset().drop_vars(unwanted, errors="ignore").copy()
         for name in hidden.intersection(draws):
             draws[name].attrs[HIDDEN] = 1
-        used = {dim for each in draws.data_vars.values() for dim in each.dims}
-        idata[group] = draws.drop_dims(set(draws.dims) - used).set_coords(
-            hidden.intersection(draws)
-        )
+        idata[group] = _without_idle_dimensions(draws)
     if "constant_data" in idata.children:
-        matrices = {spec.name(f"candidates_{spec.population.names[j]}") for j in spec.searched}
-        constant = idata["constant_data"].to_dataset().drop_vars(matrices, errors="ignore")
-        used = {dim for each in constant.data_vars.values() for dim in each.dims}
-        idata["constant_data"] = constant.drop_dims(set(constant.dims) - used)
+        constant = idata["constant_data"].to_dataset()
+        large = [
+            name
+            for name, each in constant.data_vars.items()
+            if each.ndim == 2 and each.size > _MOST_CONSTANT
+        ]
+        constant = _without_idle_dimensions(constant.drop_vars(large))
+        if spec.searched and len(at := spec.population.where("beta")):
+            constant.coords["stated_effect"] = spec.entries(at)
+        idata["constant_data"] = constant
+
+
+def _without_idle_dimensions(group: xr.Dataset) -> xr.Dataset:
+    used = {dim for each in group.data_vars.values() for dim in each.dims}
+    return group.drop_dims(set(group.dims) - used - {"chain", "draw"})

@@ -14,20 +14,39 @@ from pmnlme.population.approximation import GaussianApproximation, Modes
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.running import Progress
 
+_COMPILED = 5_000_000  # values, from which compiling a graph takes less time than it saves
+_BLOCK = 100_000  # values that are worked on at once
 _ERROR = 0.02  # of a subject's integrated log-likelihood
 
 
-def by_observation(idata: xr.DataTree, estimates: Estimates) -> Array:
-    """Each observation's log-probability given its subject's values and other rows."""
-    model = estimates.model
-    pointwise = Evaluator(model.graphs.pointwise, model.rows, compiled=False)
-    observation, found = model.observation, []
-    for _, _, phi in subject_draws(idata, estimates):
-        found.append(pointwise(phi.T).T)
-        if observation.autocorrelated:
-            curve, values = model.curve(model.rows)(phi.T).T, observation.values(phi[:, :1])
-            found[-1] = observation.held_out(model.rows, found[-1], curve, values)
-    return np.vstack(found)
+def by_observation(
+    idata: xr.DataTree, estimates: Estimates, scored: bool, rng: np.random.Generator | None
+) -> tuple[Array, Array]:
+    """Two arrays (draw, obs), either of which is empty if it is not wanted.
+
+    If `scored`, each observation's log-probability given its subject's values and other rows. With
+    `rng`, new responses of the same subjects, censored like the data.
+    """
+    model, end = estimates.model, 0
+    observation, rows = model.observation, model.rows
+    shape = len(estimates), len(rows.time)
+    function = Evaluator(model.graphs.with_curve, rows, compiled=shape[0] * shape[1] > _COMPILED)
+    logp, replicates = (np.empty(shape if x else 0) for x in (scored, rng is not None))
+    for _, _, batch in subject_draws(idata, estimates) if scored or rng else ():
+        for phi in np.array_split(batch, min(len(batch), 1 + len(batch) * shape[1] // _BLOCK)):
+            at, end, values = (
+                slice(end, end + len(phi)),
+                end + len(phi),
+                observation.values(phi[:, :1]),
+            )
+            own, curve = (each.T for each in function.outputs(phi.T))
+            if scored:
+                logp[at] = observation.held_out(rows, own, curve, values)
+            if rng is not None:
+                replicates[at] = observation.replicate(
+                    rows, np.ascontiguousarray(curve), values, rng
+                )
+    return logp, replicates
 
 
 def by_subject(
@@ -70,14 +89,3 @@ def labelled(idata: xr.DataTree, name: str, values: Array, rows: Mapping[str, Ar
     sample = {dim: np.atleast_1d(idata["posterior"][dim].to_numpy()) for dim in ("chain", "draw")}
     shaped = values.reshape(*map(len, sample.values()), -1)
     return xr.Dataset({name: ((*sample, *rows), shaped)}, {**sample, **rows})
-
-
-def replicates(idata: xr.DataTree, estimates: Estimates, rng: np.random.Generator) -> Array:
-    """New responses of the same subjects, censored like the data: (draw, obs)."""
-    model, rows = estimates.model, estimates.model.rows
-    return np.vstack(
-        [
-            rows.censor(model.draw(rows, phi, rng)[1])[0]
-            for *_, phi in subject_draws(idata, estimates)
-        ]
-    )

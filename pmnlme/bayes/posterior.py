@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 MODEL = "model_token"  # the attribute of a posterior that holds its model
 UNUSABLE = "edit_not_followed"  # the attribute that says why an edited posterior has no model
 RESAMPLED = "subjects_resampled"  # that of one whose subjects have a distribution of the user's
-HIDDEN = "pmnlme_draws"  # that of a coordinate which holds draws
+HIDDEN = "pmnlme_hidden"  # that of a variable which ArviZ shows only if it is named
 _SAMPLE = ("chain", "draw")
 
 
@@ -114,19 +114,13 @@ def levels_of(idata: "DataTree") -> dict[str, str]:
     labels: Any = (
         np.atleast_1d(posterior["level_param"]) if "level_param" in posterior.coords else []
     )
-    by_dims = {values.dims[-2:]: str(name) for name, values in posterior.variables.items()}
+    by_dims = {values.dims[-2:]: str(name) for name, values in posterior.data_vars.items()}
     levels = (label.split(" | ", 1)[1] for label in labels)
     return {level: by_dims[level_names(level)] for level in levels}
 
 
 def by_chain(group: "Dataset", dims: tuple[str, ...] = _SAMPLE) -> "Dataset":
-    """With these dimensions first, even those that picking one chain or draw has removed.
-
-    Coordinates that hold draws become variables.
-    """
-    group = group.reset_coords(
-        [name for name, each in group.coords.items() if HIDDEN in each.attrs]
-    )
+    """With these dimensions first, even those that picking one chain or draw has removed."""
     return group.expand_dims([dim for dim in dims if dim not in group.dims]).transpose(*dims, ...)
 
 

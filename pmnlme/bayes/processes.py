@@ -11,7 +11,7 @@ from pmnlme.runtime.pymc_internals import multiprocessing_context
 from pmnlme.runtime.running import processors
 
 # The seconds of work from which processes pay. One that is not forked must import PyMC first.
-_FORKED, _SPAWNED = 2.0, 30.0
+_FORKED, _SPAWNED = 1.0, 30.0
 
 
 def worthwhile_cores(seconds: float, mp_ctx: Any) -> int:

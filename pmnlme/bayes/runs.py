@@ -10,7 +10,7 @@ import xarray as xr
 
 from pmnlme.bayes.effects import sparse_names
 from pmnlme.bayes.interrupts import sample_until_interrupted
-from pmnlme.bayes.names import DIMENSIONS, level_names
+from pmnlme.bayes.names import level_names
 from pmnlme.bayes.options import Options
 from pmnlme.bayes.processes import worthwhile_cores
 from pmnlme.bayes.sampler.sweep import Sweep
@@ -50,7 +50,7 @@ class SweepRun:
         self._spec, self._model, self._options, self._rng = spec, model, options, rng
         sweep = Sweep(Target(spec))
         states = sweep.tune(rng, progress)
-        self._sweeps = sweep.per_draw
+        self._sweeps = sweep.per_draw(options.passed["draws"] * options.passed["chains"])
         self._step = SweepStep(model.value_vars, sweep, self._sweeps, model=model)
         picked = np.linspace(len(states) - 1, 0, len(options.initvals)).astype(int)
         self._points = [
@@ -77,7 +77,7 @@ class SweepRun:
         return point
 
     def _sample(self, settings: dict[str, Any]) -> xr.DataTree:
-        count = (settings["tune"] + settings["draws"]) * settings["chains"] * self._step.sweeps
+        count = (settings["tune"] + settings["draws"] * self._step.sweeps) * settings["chains"]
         settings.setdefault(
             "cores", worthwhile_cores(count * self._seconds, settings.get("mp_ctx"))
         )
@@ -109,9 +109,8 @@ class SweepRun:
             {name: draws[name].to_numpy() for name in spec.variables},
             tuple(draws.sizes[x] for x in sample),
         )
-        added = {
-            k: ((*sample, DIMENSIONS[k.rstrip("_")]), working[..., at])
-            for k, at in spec.vectors.items()
+        added: dict[str, Any] = {
+            k: ((*sample, spec.dimension(k)), working[..., at]) for k, at in spec.vectors.items()
         }
         for term in (term for term in spec.population.levels if term.grouping.root is not None):
             values = term.grouping.root @ draws[spec.level_variable(term)].to_numpy()
@@ -130,7 +129,7 @@ class _Stored:
     """Takes a point's values to those that are stored, in which the candidates' are sparse."""
 
     def __init__(self, spec: Specification, names: Sequence[str]) -> None:
-        self._pools = [
+        self._pools: list[Any] = [
             (x.pool, *map(names.index, spec.candidate_names(j)[:2]))
             for j, x in spec.searched.items()
         ]
@@ -162,7 +161,7 @@ class NutsRun:
         self, spec: Specification, model: pm.Model, options: Options, rng: np.random.Generator
     ) -> None:
         self._model, self._rng, self._settings = model, rng, dict(options.passed)
-        shown, dense = [each.name for each in model.unobserved_RVs], set()
+        shown, dense = [each.name for each in model.unobserved_RVs], set[str]()
         with model:
             for j, searched in spec.searched.items():
                 if not searches(model, spec, j):
@@ -176,22 +175,21 @@ class NutsRun:
                 shown, dense = [*shown, which, value], dense | set(spec.candidate_names(j))
             effects = {spec.name("phi"), *map(spec.level_variable, spec.population.levels), *dense}
             for each in [x for x in model.free_RVs if x.name not in effects]:
-                shown.append(
-                    pm.Deterministic(
-                        each.name + LOG_PRIOR, pm.logp(each, each, warn_rvs=False).sum()
-                    ).name
-                )
+                logp, at = pm.logp(each, each, warn_rvs=False).sum(), spec.variables.get(each.name)
+                if (
+                    (param := spec.model.params.get(each.name))
+                    and at is not None
+                    and not spec.stated[at]
+                ):
+                    logp += param.log_slope(param.symbolic_working(each))
+                shown.append(pm.Deterministic(each.name + LOG_PRIOR, logp).name)
         self._settings["var_names"] = [
             name for name in shown if name not in dense - set(options.var_names)
         ]
         self._settings.setdefault("cores", worthwhile_cores(np.inf, None))
         if any(options.initvals):
-            same = all(each == options.initvals[0] for each in map(dict.keys, options.initvals))
-            self._settings["initvals"] = (
-                options.initvals[0]
-                if same and self._settings["nuts_sampler"] != "pymc"
-                else options.initvals
-            )
+            by_chain = self._settings["nuts_sampler"] == "pymc"
+            self._settings["initvals"] = options.initvals if by_chain else options.initvals[0]
 
     def first(self) -> xr.DataTree:
         """See `Run`."""

@@ -32,7 +32,7 @@ def check_names(model: pm.Model, spec: Specification, options: Options) -> None:
     for name, value in (item for each in options.initvals for item in each.items()):
         if name not in [*free, *map(str, model.value_vars)]:
             raise ValueError(
-                f"initvals names {name!r}, but the variables that are sampled are {listing(free, 40)}."
+                f"initvals names {name!r}, but the sampled variables are {listing(free, 40)}."
             )
         dims = model.named_vars_to_dims.get(name, ())
         shape = tuple(len(model.coords[dim]) for dim in dims)

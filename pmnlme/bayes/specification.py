@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import betaln
 
 from pmnlme.bayes.default_priors import Defaults
-from pmnlme.bayes.names import identifier, variable_name
+from pmnlme.bayes.names import DIMENSIONS, identifier, variable_name
 from pmnlme.bayes.pilot_fit import PilotFit
 from pmnlme.curves.params import Param
 from pmnlme.population.approximation import GaussianApproximation
@@ -49,9 +49,8 @@ class Searched(NamedTuple):
 
     def log_prior(self, terms: list[int]) -> float:
         """That of a support, with the constants of its effects' normal densities."""
-        included = np.zeros(len(self.pool))
-        included[terms], count = 1, len(self.pool.design.columns(terms))
-        return self.inclusion.logp(included) - count * np.log(2 * np.pi * self.slab) / 2
+        count = len(self.pool.design.columns(terms))
+        return self.inclusion.log_probability(terms) - count * np.log(2 * np.pi * self.slab) / 2
 
     def at_zero(self, chosen: Chosen) -> float:
         """What the effects add to the mean where the candidates are zero."""
@@ -127,6 +126,15 @@ class Specification:
     def name(self, wanted: str) -> str:
         """The name of one of the library's variables, which gives way to the user's."""
         return variable_name(wanted, self.model.params)
+
+    def entries(self, quantities: Array) -> list[str]:
+        """The labels of these quantities within one of the `vectors`."""
+        return [self.population.labels[at].partition("[")[2][:-1] for at in quantities]
+
+    def dimension(self, vector: str) -> str:
+        """That of one of the `vectors`. A posterior's ``effect`` has likely candidates too."""
+        name = DIMENSIONS[vector.rstrip("_")]
+        return "stated_effect" if name == "effect" and self.searched else name
 
     def candidate_names(self, param: int) -> tuple[str, str, str]:
         """Those of a parameter's indicators, its slab values and its effects per unit."""
@@ -206,8 +214,13 @@ class Specification:
         """The free `variables`, from the quantities as in `PopulationModel.working_values`."""
         values = working.copy()
         for at, param in self.transformed:
-            values[..., at] = param.natural(working[..., at])
-        return {name: values[..., at] for name, at in self.variables.items()}
+            values[at] = param.natural(working[at])
+        return {name: values[at] for name, at in self._selections}
+
+    @cached_property
+    def _selections(self) -> list[tuple[str, Any]]:
+        """`variables` as indices that give arrays, of no dimension for a scalar."""
+        return [(name, (at, ...)) for name, at in self.variables.items()]
 
     def read(self, values: Mapping[str, Any], shape: tuple[int, ...] = ()) -> Array:
         """The inverse of `named`, for draws of this shape. Any of the `vectors` take precedence."""
@@ -247,19 +260,28 @@ class Specification:
         return np.clip(value, low + margin, high - margin)
 
     @cached_property
-    def transformed(self) -> list[tuple[int, Param]]:
-        """The typical values whose variables are not on the working scale."""
-        labels, params = self.population.labels, self.population.params
-        return [
-            (at, params[labels[at]])
-            for at in np.flatnonzero(~self.far).tolist()
-            if params[labels[at]].transform != "identity"
-        ]
+    def transformed(self) -> list[tuple[Array, Param]]:
+        """The typical values whose variables are not on the working scale, by their transform."""
+        found: dict[Param, list[int]] = {}
+        for at in np.flatnonzero(~self.far).tolist():
+            if (
+                param := self.population.params[self.population.labels[at]]
+            ).transform != "identity":
+                found.setdefault(
+                    Param(
+                        None,
+                        param.transform,
+                        bounds=param.bounds and (param.bounds[0], param.bounds[1]),
+                    ),
+                    [],
+                ).append(at)
+        return [(np.array(at), param) for param, at in found.items()]
 
     def log_priors(self, working: Array, at_zero: Array) -> dict[str, Array]:
         """Each free variable's log prior density, for draws (..., quantity).
 
-        `at_zero` (..., param) is the candidates' part of the typical values.
+        A default prior's is that of the working value. `at_zero` (..., param) is the candidates'
+        part of the typical values.
         """
         population, count = self.population, len(self.population.owner)
         values, typical = working.copy(), population.where("typical")
@@ -272,11 +294,10 @@ class Specification:
         found[..., population.where("omega")] += np.log(2)
         natural = working.copy()
         for at, param in self.transformed:
-            found[..., at] -= param.log_slope(working[..., at])
             natural[..., at] = param.natural(working[..., at])
-        for at in np.flatnonzero(self.stated):
-            logp = self.priors[population.labels[at]].logp(natural[..., at].ravel())
-            found[..., at] = logp.reshape(found.shape[:-1])
+        for one in np.flatnonzero(self.stated):
+            logp = self.priors[population.labels[one]].logp(natural[..., one].ravel())
+            found[..., one] = logp.reshape(found.shape[:-1])
         for term, own in population.parts(working):
             if len(at := population.where("corr", level=term.name)):
                 chol = term.factor(own)[..., term.random, :]
@@ -298,7 +319,10 @@ class Specification:
     @cached_property
     def approximation(self) -> GaussianApproximation:
         """The pilot's, with no upward curvature where there are random effects."""
-        near = replace(self.base.point.approximation, modes=None)
+        near = self.base.point.approximation
+        near = GaussianApproximation(
+            near.mean, near.omega, np.nan_to_num(near.gradient), np.nan_to_num(near.weight)
+        )
         return near.concave(self.population.varying) if self.population.levels else near
 
     @cached_property
@@ -335,7 +359,7 @@ class Specification:
         terms = sorted(int(term) for param, term in self.pilot.support if param == j)
         at = pool.design.columns(terms)
         effects = [fitted[f"beta[{name}, {label}]"] for label in pool.design.labels[at]]
-        return Chosen(terms, effects * pool.spread[at])
+        return Chosen(terms, pool.spread[at] * effects)
 
     def _chols(self) -> list[Array]:
         """Square factors, with no variance so small that the data could not feel it grow."""

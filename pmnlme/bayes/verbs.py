@@ -84,8 +84,7 @@ def sample(
         start; on NUTS, PyMC's default.
     chains, random_seed, progressbar, **options
         As for ``pm.sample``, but for ``step``, ``trace`` and ``return_inferencedata=False``. The
-        variables that the reports need are always stored. ``var_names`` adds to those that ArviZ
-        shows, as in ``var_names=["phi"]``.
+        variables that the reports need are always stored; ``var_names`` adds to them.
     adjust, min_carriers
         As for `select`, whose search decides what is added to a model with candidates. The
         result's attribute ``adjustments`` says what that was. For an edited model, give them to
@@ -101,7 +100,7 @@ def sample(
     xarray.DataTree
         Posterior variables are named like the rows of `summary`. ``beta`` holds the always-in
         effects and the candidates that are in at least 5% of the draws, with zeros in the rest.
-        ``phi`` and the groups' effects are coordinates of the posterior, so ArviZ leaves them out.
+        ArviZ shows ``phi`` and the groups' effects only if they are named in its ``var_names``.
         After an interrupt it holds the draws so far; if there are none, the interrupt is raised.
     """
     if log_likelihood not in ("observation", "subject", None):

@@ -31,7 +31,11 @@ class Evaluator:
         return np.hstack([self(phi[:, :, at : at + self._width]) for at in starts])
 
     def _block(self, phi: Array) -> Array:
-        return self._function(phi, *self._arguments)[0]
+        return self.outputs(phi)[0]
+
+    def outputs(self, phi: Array) -> list[Array]:
+        """All of the graph's outputs, in one call."""
+        return self._function(np.ascontiguousarray(phi), *self._arguments)
 
     def take(self, subjects: Array) -> Self:
         """The same function on some of the subjects."""

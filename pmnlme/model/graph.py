@@ -136,6 +136,11 @@ class Graphs:
         return self._freeze([self._logp])
 
     @cached_property
+    def with_curve(self) -> Graph:
+        """`pointwise`, and then the curve."""
+        return self._freeze([self._logp, self._curve])
+
+    @cached_property
     def derivatives(self) -> Graph:
         """Each observation's gradient in phi, and then a root r of its information ``r r'``.
 

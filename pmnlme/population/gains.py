@@ -45,8 +45,8 @@ class Gains:
         score ``s - shared shift`` and information ``I - shared shared'`` (Rao 1948).
         """
         left = [
-            own - sign * np.einsum("twk,tvk->twv", shared[at], shared[at])
-            for own, (_, at) in zip(self.information, self.pool.by_width, strict=True)
+            own - sign * np.einsum("twk,tvk->twv", each, each)
+            for own, each in zip(self.information, self._by_width(shared), strict=True)
         ]
         return replace(self, score=self.score - sign * (shared @ shift), information=left)
 
@@ -56,6 +56,12 @@ class Gains:
         kept = [each[np.isin(own, terms)] for each, (own, _) in groups]
         score = self.score[self.pool.design.columns(terms)]
         return type(self)(self.pool.take(terms), score, [each for each in kept if len(each)])
+
+    def _by_width(self, values: Array) -> list[Array]:
+        """Values (column, ...) as (term, width, ...) for each group of `pool.by_width`."""
+        if len(groups := self.pool.by_width) == 1:
+            return [values.reshape(*groups[0][1].shape, *values.shape[1:])]
+        return [values[at] for _, at in groups]
 
     def _by_term(self, values: list[Array]) -> Array:
         if len(values) == 1:
@@ -82,8 +88,8 @@ class Gains:
 
     def log_bayes_factors(self, slab: float) -> Array:
         """For each term, as `log_bayes_factors`."""
-        groups = zip(self.information, self.pool.by_width, strict=True)
-        return self._by_term([log_bayes_factors(x, self.score[at], slab) for x, (_, at) in groups])
+        groups = zip(self.information, self._by_width(self.score), strict=True)
+        return self._by_term([log_bayes_factors(*each, slab) for each in groups])
 
 
 def log_bayes_factors(information: Array, score: Array, slab: float) -> Array:
@@ -92,7 +98,7 @@ def log_bayes_factors(information: Array, score: Array, slab: float) -> Array:
     P is the `information` (..., w, w) plus the slab's precision, and s the `score` (..., w).
     """
     eigenvalues, score = _diagonalised(information, score)
-    precision = eigenvalues.clip(min=0) + 1 / slab
+    precision = np.maximum(eigenvalues, 0) + 1 / slab
     return (score**2 / precision - np.log(precision * slab)).sum(axis=-1) / 2
 
 

@@ -111,19 +111,36 @@ class Inclusion:
 
     def logp(self, included: Any, log_gamma: Any = gammaln) -> Any:
         """The log-probability of a 0/1 vector, with the rate integrated out; NumPy or PyTensor."""
-        total, stated = float(self.shared.sum()), np.nan_to_num(self.log_odds)
-        count = (included * self.shared.astype(float)).sum()
-        constant = (
-            gammaln(self.a + self.b) - gammaln([self.a, self.b, self.a + self.b + total]).sum()
+        stated, count = np.nan_to_num(self.log_odds), (included * self.shared.astype(float)).sum()
+        return self._by_count(count, log_gamma) + ((included * stated).sum() if stated.any() else 0)
+
+    def _by_count(self, count: Any, log_gamma: Any) -> Any:
+        """All but the stated odds of those that are in, if `count` of the others are."""
+        return (
+            log_gamma(count + self.a) + log_gamma(self._sharing - count + self.b) + self._constant
         )
-        constant -= np.logaddexp(0, self.log_odds[~self.shared]).sum()
-        own = (included * stated).sum() if stated.any() else 0
-        return log_gamma(count + self.a) + log_gamma(total - count + self.b) + own + constant
+
+    @cached_property
+    def _sharing(self) -> float:
+        return float(self.shared.sum())
+
+    @cached_property
+    def _constant(self) -> float:
+        constant = (
+            gammaln(self.a + self.b)
+            - gammaln([self.a, self.b, self.a + self.b + self._sharing]).sum()
+        )
+        return constant - np.logaddexp(0, self.log_odds[~self.shared]).sum()
 
     def entry_log_odds(self, others: Any) -> Array:
         """Each candidate's prior log odds, when `others` of those that share the rate are in."""
-        out = np.maximum(self.shared.sum() - others - 1, 0)
+        out = np.maximum(self._sharing - others - 1, 0)
         return np.where(self.shared, np.log((self.a + others) / (self.b + out)), self.log_odds)
+
+    def log_probability(self, terms: list[int]) -> float:
+        """`logp` of the vector that has these terms in, at a cost that only they decide."""
+        own, shared = self.log_odds[terms], self.shared[terms]
+        return self._by_count(int(shared.sum()), gammaln) + float(own[~shared].sum())
 
     def random(self, rng: np.random.Generator, size: tuple[int, ...]) -> Array:
         """Draws of the 0/1 vector."""

@@ -191,7 +191,7 @@ class MixedModel:
         return self._dense.shape[1] + sum(len(x) * root.shape[2] for x, root in self._nested)
 
     def colour(self, white: Array) -> Array:
-        """v less its conditional mean (cell, effect, k), from standard normal values (`size`, k)."""
+        """v less its conditional mean (cell, effect, k), from standard normals (`size`, k)."""
         end = self._dense.shape[1]
         found = (self._dense @ white[:end]).reshape(len(self.cells), -1, white.shape[1])
         for groups, root in self._nested:

@@ -131,6 +131,25 @@ def finely_drawn(rows: Records) -> Array:
     )
 
 
+def on_grid(rows: Records, fine: Array) -> Records:
+    """The rows and a grid through each period, which is coarse but for the subjects in `fine`."""
+    first = np.flatnonzero(np.diff(rows.period, prepend=-1))
+    begin = np.where(rows.dosed, rows.origin, rows.time)[first]
+    end = np.maximum.reduceat(rows.time, first)
+    sizes = np.where(
+        np.isin(rows.subject[first], fine), _GRID, np.clip(_POINTS // len(first), 2, _GRID)
+    )
+    of, place = np.repeat(np.arange(len(first)), sizes), ranges(0, sizes)
+    grid = place * ((end - begin) / (sizes - 1))[of] + begin[of]
+    grid[np.cumsum(sizes) - 1] = end
+    period = np.concatenate([rows.period, rows.period[first][of]])
+    time = np.concatenate([rows.time, grid])
+    order = np.lexsort((time, period))
+    # Each point takes its data columns from the row before it in its period, or the first.
+    source = np.concatenate([np.arange(len(rows.time)), first[of]])[order]
+    return rows.pick(np.maximum.accumulate(source), time=time[order]).after_doses()
+
+
 def curves(result: Any, subjects: Array | None = None) -> xr.Dataset:
     """The population and individual curves of each period, on a grid that takes in its rows."""
 
@@ -140,21 +159,7 @@ def curves(result: Any, subjects: Array | None = None) -> xr.Dataset:
             fine = finely_drawn(rows)
         else:
             rows = rows.pick(rows.rows_of(np.sort(fine)))
-        first = np.flatnonzero(np.diff(rows.period, prepend=-1))
-        begin = np.where(rows.dosed, rows.origin, rows.time)[first]
-        end = np.maximum.reduceat(rows.time, first)
-        sizes = np.where(
-            np.isin(rows.subject[first], fine), _GRID, np.clip(_POINTS // len(first), 2, _GRID)
-        )
-        of, place = np.repeat(np.arange(len(first)), sizes), ranges(0, sizes)
-        grid = place * ((end - begin) / (sizes - 1))[of] + begin[of]
-        grid[np.cumsum(sizes) - 1] = end
-        period = np.concatenate([rows.period, rows.period[first][of]])
-        time = np.concatenate([rows.time, grid])
-        order = np.lexsort((time, period))
-        # Each point takes its data columns from the row before it in its period, or the first.
-        source = np.concatenate([np.arange(len(rows.time)), first[of]])[order]
-        points = rows.pick(np.maximum.accumulate(source), time=time[order]).after_doses()
+        points = on_grid(rows, fine)
         typical, own = found.model.curve(points)(found.both.T).T
         columns = {
             "subject": points.subject,

@@ -80,7 +80,7 @@ def loci(result: Any, genotypes: Positions | None = None) -> pd.DataFrame:
         95% ``credible_set`` of the markers that could, with its ``size``, ``start`` and ``end``.
     """
     source, drawn = origin(result), is_posterior(result)
-    if not isinstance(result, Selection) and not (drawn and "effects" in result.children):
+    if not isinstance(result, Selection) and not (drawn and "inclusion" in result.children):
         raise ValueError("loci takes a selection, or a posterior of a model with candidates.")
     covariates = source.data.covariates
     signals = list(_of_posterior(result) if drawn else _of_selection(result))

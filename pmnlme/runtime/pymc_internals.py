@@ -1,16 +1,13 @@
 """All that pmnlme uses of PyMC beyond its public interface. Importing this imports PyMC."""
 
-from functools import cache, wraps
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.backends import arviz
 from pymc.backends.ndarray import NDArray
 from pymc.distributions.distribution import support_point
 from pymc.logprob.utils import CheckParameterValue
 from pymc.pytensorf import resolve_backend_compile_kwargs, rvs_in_graph
-from pymc.sampling import forward
 from pymc.sampling.parallel import _initialize_multiprocessing_context as multiprocessing_context
 from pymc.step_methods import STEP_METHODS
 from pymc.step_methods.compound import BlockedStep, Competence
@@ -24,23 +21,6 @@ __all__ = [
 ]  # fmt: skip
 
 STILL_TUNING = "Not enough samples"  # in the error of a run that was interrupted before any draw
-
-
-@cache
-def read_coordinates_as_draws(mark: str) -> None:
-    """Let PyMC's functions of a posterior see the coordinates that have this attribute.
-
-    They read only data variables, and would draw the others from the prior. PyMC has no hook for
-    that, so the one function through which they all read is wrapped. Other posteriors pass as is.
-    """
-    original = arviz.dataset_to_point_list
-
-    @wraps(original)
-    def with_marked(ds: Any, sample_dims: Any) -> Any:
-        marked = [name for name, each in getattr(ds, "coords", {}).items() if mark in each.attrs]
-        return original(ds.copy().reset_coords(marked) if marked else ds, sample_dims)
-
-    arviz.dataset_to_point_list = forward.dataset_to_point_list = with_marked
 
 
 def distribution_name(variable: TensorVariable) -> str:

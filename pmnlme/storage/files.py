@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pmnlme.bayes.posterior import MODEL, draws_of, remember, same_draws
+from pmnlme.bayes.posterior import HIDDEN, MODEL, draws_of, remember, same_draws
 from pmnlme.curves.template import Template
 from pmnlme.likelihood.result import Fit
 from pmnlme.model.model import Detached, Model
 from pmnlme.observations.residual import ObservationModel
 from pmnlme.report.checks import SOURCE, checks, curves, finely_drawn
 from pmnlme.report.results import estimate, is_posterior, origin, takes_draws
+from pmnlme.runtime.arviz_internals import leave_out_unless_named
 from pmnlme.runtime.checkpoint import atomically
 from pmnlme.runtime.running import running
 from pmnlme.selection.result import Selection
@@ -171,5 +172,6 @@ def _predicts(result: Any, stored: Mapping[str, xr.Dataset]) -> bool:
 def _result(tree: Any, kind: str, source: Model | Detached) -> Any:
     if kind == "posterior":
         remember(tree, source)
+        leave_out_unless_named(HIDDEN)
         return tree
     return (Fit if kind == "fit" else Selection).from_tree(tree, source)

@@ -1,6 +1,7 @@
 """Write a `Specification` as a PyMC model, in the form that a textbook would give it."""
 
 from importlib import import_module
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,13 @@ from pmnlme.bayes.graph.inputs import Inputs
 from pmnlme.bayes.graph.observed import observe
 from pmnlme.bayes.graph.random_effects import add_random_effects
 from pmnlme.bayes.graph.redraws import guard_redraws
-from pmnlme.bayes.names import DIMENSIONS, MODEL_ID, level_names
-from pmnlme.bayes.posterior import HIDDEN
+from pmnlme.bayes.names import MODEL_ID, level_names
 from pmnlme.bayes.specification import Specification
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
-from pmnlme.runtime.pymc_internals import read_coordinates_as_draws
 from pmnlme.runtime.pytensor_internals import independent_copy
 
-_DIMENSIONS = {"subject", "obs", "param", "effect", "pair", "chain", "draw"}
+_DIMENSIONS = {"subject", "obs", "param", "effect", "stated_effect", "pair", "chain", "draw"}
 _LEVEL_DIMENSIONS = {"level_param", "level_pair", "component"}
 _DENSE = 250_000  # the most values of candidates that are all multiplied, whether in or not
 
@@ -42,8 +41,7 @@ def build(spec: Specification, transformed: bool, model_id: float | None = None)
         raise ValueError(f"PyMC needs {listing(clash)} as a dimension. Rename that parameter.")
     coords: dict[str, Any] = {"subject": model.data.subjects, "obs": np.arange(model.data.n_obs)}
     for name, at in spec.vectors.items():
-        labels = [spec.population.labels[each].partition("[")[2][:-1] for each in at]
-        coords[DIMENSIONS[name.rstrip("_")]] = labels
+        coords[spec.dimension(name)] = spec.entries(at)
     import_module("pmnlme.bayes.sampler.spike_slab_step")  # which offers itself to pm.sample
     with pm.Model(coords=coords, model=None) as generated:
         builder = _Builder(spec, transformed, {*reserved, *coords})
@@ -53,7 +51,6 @@ def build(spec: Specification, transformed: bool, model_id: float | None = None)
     # Draws are stored in this order; see `subjects_first` for why it matters.
     generated.free_RVs.sort(key=lambda each: each.name != spec.name("phi"))
     guard_redraws(generated)
-    read_coordinates_as_draws(HIDDEN)
     return generated
 
 
@@ -118,12 +115,12 @@ class _Builder:
                 )
                 corr = prior.register(name, f"{prefix}pair", self._transformed)
                 chol = omega[:, None] * prior.factor(corr)
-            found += [chol[a:b, a:b] for a, b in zip(ends, ends[1:], strict=False)]
+            found += [chol[a:b, a:b] for a, b in pairwise(ends)]
         return found
 
     def _vector(self, name: str, default: Any) -> Any:
         """One of the `vectors`, whose `default` priors take a name, the quantities and dims."""
-        spec, at, dims = self.spec, self.spec.vectors[name], DIMENSIONS[name.rstrip("_")]
+        spec, at, dims = self.spec, self.spec.vectors[name], self.spec.dimension(name)
         if name in spec.variables:
             return default(name, at, dims)
 
@@ -160,9 +157,11 @@ class _Builder:
         return param.symbolic_working(value)
 
     def _covariates(self, name: str, coef: Any) -> list[Any]:
-        """The part of the mean that each always-in term makes. Their estimated effects are `coef`."""
+        """Each always-in column's part of the mean. Their estimated effects are `coef`."""
         model, found, used = self.spec.model, [], 0
-        for number in range(len(design.terms)) if (design := model.designs.get(name)) else ():
+        if (design := model.designs.get(name)) is None:
+            return []
+        for number in range(len(design.terms)):
             effects = []
             for label in design.labels[design.columns([number])]:
                 held = label in model.held[name]

@@ -23,7 +23,7 @@ _LARGE = 1_000_000  # values from which a matrix is held in single precision, if
 
 
 class Inputs:
-    """Registers a model's data in the PyMC model that is being built, avoiding the names `taken`."""
+    """Registers a model's data in the PyMC model that is being built, under names not `taken`."""
 
     def __init__(self, model: Model, taken: set[str]) -> None:
         self._model, self._taken, self._terms = model, {*taken, *_BY_ROW.values()}, dict[str, Any]()

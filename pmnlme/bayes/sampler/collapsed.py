@@ -1,17 +1,18 @@
 """Moves between supports in a weighted linear regression, with the coefficients integrated out."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.linalg.lapack import dpotrf, dtrtri
 
 from pmnlme.bayes.specification import Chosen, Searched
 from pmnlme.population.candidate_matrix import CandidateMatrix, Precision
 from pmnlme.population.gains import Gains, log_bayes_factors
-from pmnlme.population.inclusion import Inclusion
 from pmnlme.population.mixed_model import MixedModel
 from pmnlme.runtime.arrays import Array, chunks
 
@@ -25,12 +26,15 @@ _MOST_FOUND, _MOST_HELD = 40, 10
 class SpikeSlabRegression:
     """One parameter's candidates, and the always-in columns whose effects move with them."""
 
-    pool: CandidateMatrix
-    slab: float
-    inclusion: Inclusion
+    searched: Searched
     always: Array  # (column, subject)
     prior_mean: Array
     prior_sd: Array
+
+    @property
+    def pool(self) -> CandidateMatrix:
+        """The candidates."""
+        return self.searched.pool
 
     @cached_property
     def squares(self) -> Array:
@@ -76,32 +80,49 @@ class Collapsed:
     """
 
     def __init__(
-        self, regression: SpikeSlabRegression, h: Array, weights: Weights, pairs: Array
+        self,
+        regression: SpikeSlabRegression,
+        h: Array,
+        weights: Weights,
+        pairs: Array,
+        first: Sequence[int] = (),
     ) -> None:
-        """`pairs` (pair, 2) lists single-column terms that may enter and leave together."""
-        self._pairs = pairs
-        self._given, self._h, self._weigh = regression, h, weights.times
-        pool = regression.pool
-        products = pool.times(np.vstack([h, weights.times(regression.always)]).T)
+        """`pairs` (pair, 2) lists single-column terms that may enter and leave together.
+
+        The products with the terms of the `first` support are made in the same pass as the rest.
+        """
+        self._given, self._h, self._weigh, self._pairs = regression, h, weights.times, pairs
+        pool, count = regression.pool, len(regression.always)
+        own = np.vstack([regression.always, pool.by_subject(pool.design.columns(first))])
+        products = pool.times(np.vstack([h, weights.times(own)]).T)
         self._alone = Gains(pool, products[:, 0], weights.information)
-        self._with_always, self._with_term = products[:, 1:], dict[int, Array]()
+        ends = 1 + count + np.cumsum([0, *pool.design.widths[list(first)]])
+        self._with_always = products[:, 1 : 1 + count]
+        self._with_term = {
+            term: products[:, a:b] for term, a, b in zip(first, ends, ends[1:], strict=False)
+        }
         self._known: dict[tuple[int, ...], tuple[Gains, Array]] = {}
-        first, second = pool.by_subject(pool.design.bounds[pairs.T])
-        self._paired = (first * weights.times(second)).sum(axis=1)
+        self._posteriors: dict[tuple[int, ...], tuple[Array, Array]] = {}
+        self._cumulative: dict[tuple[bool, tuple[int, ...]], tuple[Array, float]] = {}
+        if len(pairs):
+            one, other = pool.by_subject(pool.design.bounds[pairs.T])
+            self._paired = (one * weights.times(other)).sum(axis=1)
 
     def _posterior(self, support: list[int]) -> tuple[Array, Array]:
         """The always-in and chosen coefficients are ``root (shift + z)``: `shift` and `root`."""
-        given = self._given
-        columns = np.vstack(
-            [given.always, given.pool.by_subject(given.pool.design.columns(support))]
-        )
-        precision, pulled = np.full(len(columns), 1 / given.slab), columns @ self._h
-        precision[: len(given.always)] = given.prior_sd**-2
-        pulled[: len(given.always)] += given.prior_mean / given.prior_sd**2
-        root = np.linalg.inv(
-            np.linalg.cholesky(self._weigh(columns) @ columns.T + np.diag(precision))
-        ).T
-        return pulled @ root, root
+        if (key := tuple(support)) not in self._posteriors:
+            given, count = self._given, len(self._given.always)
+            columns = np.concatenate(
+                [given.always, given.pool.by_subject(given.pool.design.columns(support))]
+            )
+            precision, pulled = np.full(len(columns), 1 / given.searched.slab), columns @ self._h
+            precision[:count] = given.prior_sd**-2
+            pulled[:count] += given.prior_mean * precision[:count]
+            root = self._weigh(columns) @ columns.T + np.diag(precision)
+            if len(root):
+                root = dtrtri(dpotrf(root)[0])[0]
+            self._posteriors[key] = pulled @ root, root
+        return self._posteriors[key]
 
     def _gains(self, support: list[int]) -> tuple[Gains, Array]:
         """The gains given `support`, and the information that each column shares with it."""
@@ -110,7 +131,7 @@ class Collapsed:
             for term in set(support) - set(self._with_term):
                 columns = pool.by_subject(pool.design.columns([term]))
                 self._with_term[term] = pool.times(self._weigh(columns).T)
-            cross = np.hstack([self._with_always, *(self._with_term[term] for term in support)])
+            cross = np.concatenate([self._with_always, *map(self._with_term.get, support)], axis=1)
             shift, root = self._posterior(support)
             shared = cross @ root
             self._known[key] = self._alone.adjust(shared, shift), shared
@@ -119,20 +140,30 @@ class Collapsed:
     def log_odds(self, support: list[int]) -> Array:
         """The log posterior odds of adding each term to `support`."""
         given = self._given
-        odds = given.inclusion.entry_log_odds(given.inclusion.shared[support].sum())
-        odds += self._gains(support)[0].log_bayes_factors(given.slab)
+        odds = self._gains(support)[0].log_bayes_factors(given.searched.slab)
+        odds += given.searched.inclusion.entry_log_odds(
+            int(given.searched.inclusion.shared[support].sum())
+        )
         odds[support] = -np.inf
         return odds
+
+    def _choices(self, support: list[int], paired: bool) -> tuple[Array, float]:
+        """The running sum of the odds of each term or pair, in any unit; and their total's log."""
+        if (key := (paired, tuple(support))) not in self._cumulative:
+            odds = self.pair_log_odds(support) if paired else self.log_odds(support)
+            cumulative = np.exp(odds - (peak := odds.max())).cumsum()
+            self._cumulative[key] = cumulative, peak + np.log(cumulative[-1])
+        return self._cumulative[key]
 
     def _both(self, support: list[int], first: Array, second: Array, between: Array) -> Array:
         """The log odds of adding two terms, given the information that they share."""
         given, gains = self._given, self._gains(support)[0]
         one, other = given.pool.design.bounds[first], given.pool.design.bounds[second]
         score, left = gains.score, (gains.total[first], gains.total[second])
-        overlap = between / (left[0].clip(min=0) + 1 / given.slab)
-        shared = given.inclusion.shared
+        overlap = between / (left[0].clip(min=0) + 1 / given.searched.slab)
+        shared = given.searched.inclusion.shared
         before, after = (
-            given.inclusion.entry_log_odds(shared[support].sum() + more) for more in (0, 1)
+            given.searched.inclusion.entry_log_odds(shared[support].sum() + more) for more in (0, 1)
         )
         odds = before[first] + np.where(shared[first], after[second], before[second])
         for information, own in (
@@ -140,7 +171,7 @@ class Collapsed:
             (left[1] - overlap * between, score[other] - overlap * score[one]),
         ):
             odds = odds + log_bayes_factors(
-                information[..., None, None], own[..., None], given.slab
+                information[..., None, None], own[..., None], given.searched.slab
             )
         return odds
 
@@ -208,25 +239,25 @@ class Collapsed:
         pairs = self._pairs
         paired, birth = rng.random() < _PAIRED_SHARE * bool(len(pairs)), rng.random() < 0.5
 
-        def members(terms: list[int]) -> Array:
-            return pairs[self._within(terms).all(axis=1)] if paired else np.array(terms)[:, None]
+        def members(terms: list[int]) -> list[list[int]]:
+            return (
+                pairs[self._within(terms).all(axis=1)].tolist() if paired else [[x] for x in terms]
+            )
 
         rest = support
         if not birth:
             if not len(present := members(support)):
                 return support
-            rest = sorted(set(support) - set(present[rng.integers(len(present))]))
-        odds = self.pair_log_odds(rest) if paired else self.log_odds(rest)
-        if not np.isfinite(peak := odds.max()):
+            rest = sorted(set(support) - set(present[int(rng.random() * len(present))]))
+        cumulative, total = self._choices(rest, paired)
+        if not math.isfinite(total):
             return support
-        cumulative = np.cumsum(np.exp(odds - peak))
-        drawn = int(np.searchsorted(cumulative, rng.random() * cumulative[-1]))
+        drawn = int(cumulative.searchsorted(rng.random() * cumulative[-1]))
         grown = sorted([*rest, *(pairs[drawn].tolist() if paired else [drawn])])
-        total = peak + np.log(cumulative[-1])
 
         def dies(terms: list[int]) -> float:
             """The chance that a death from `terms` to `rest` is accepted, before capping at 1."""
-            return float(np.exp(min(np.log(len(members(terms))) - total, 700)))
+            return math.exp(min(math.log(len(members(terms))) - total, 700))
 
         if birth:
             if rng.random() * dies(grown) > 1:
@@ -254,6 +285,6 @@ class Collapsed:
         """The joint log-density that these moves leave invariant, at values that give `mean`."""
         given = self._given
         squares = (((always - given.prior_mean) / given.prior_sd) ** 2).sum()
-        squares += chosen.values @ chosen.values / given.slab
-        prior = Searched(given.pool, given.slab, given.inclusion).log_prior(chosen.terms)
+        squares += chosen.values @ chosen.values / given.searched.slab
+        prior = given.searched.log_prior(chosen.terms)
         return float(mean @ (self._h - self._weigh(mean) / 2) - squares / 2 + prior)

@@ -5,6 +5,7 @@ are stood in for by a `Sites` factor with curvature T. Under that factor z is no
 precision ``I + L'TL = (G'G)^-1``, so ``z = G' (centre + e)`` with e nearly standard normal a
 posteriori. Arrays have the subject first, but for phi, which is laid out for the log-likelihood.
 
+Random numbers are arguments, as handing Numba a generator takes longer than most of these calls.
 Numba renews its cache only when this file changes, so the routines call nothing outside it.
 """
 
@@ -16,24 +17,26 @@ import numpy as np
 from pmnlme.runtime.arrays import Array
 
 _compiled = numba.njit(cache=True, error_model="numpy")
-_FREEDOM = 8.0  # of a subject's Student proposal
+_HEAVY = 0.05  # the least share of a subject's proposals that have very heavy tails
 
 
 @_compiled
 def factor(x: Array, layout: Any) -> Any:
     """A Cholesky factor, its omegas and correlations, and the default log prior of `x`.
 
-    `x` holds the logs of the omegas that are not held, and the inverse tanh of the partial
-    correlations, as the `Layout` lists them.
+    `x` holds ``asinh(omega / noise)`` for the omegas that are not held, and then the inverse tanh
+    of the partial correlations, as the `Layout` lists them. The first is like the log for an omega
+    that the data see clearly, but has no long tail towards zero for a chain to be lost in.
     """
-    held, spread, rows, columns, _, _ = layout
+    held, spread, rows, columns, _, _, noise = layout
     size, used, logp = len(held), 0, 0.0
     chol, values, left = np.zeros((size, size)), np.zeros(len(spread)), np.empty(size)
     for j in range(size):
         values[j] = held[j]
         if held[j] == 0:
-            values[j] = np.exp(x[used])
-            logp += x[used] - (values[j] / spread[j]) ** 2 / 2
+            values[j] = noise[j] * np.sinh(x[used])
+            logp += np.log(np.cosh(x[used])) - (values[j] / spread[j]) ** 2 / 2
+            logp = logp if x[used] > 0 else -np.inf
             used += 1
         left[j] = values[j]
     for at in range(len(rows)):
@@ -53,13 +56,13 @@ def factor(x: Array, layout: Any) -> Any:
 @_compiled
 def unfactor(chol: Array, layout: Any) -> Array:
     """The inverse of `factor`."""
-    held, spread, rows, columns, _, _ = layout
+    held, spread, rows, columns, _, _, noise = layout
     x, beyond, used = np.empty(len(spread)), np.zeros((len(held), len(held) + 1)), 0
     for j in range(len(held)):
         for k in range(j, -1, -1):
             beyond[j, k] = beyond[j, k + 1] + chol[j, k] ** 2
         if held[j] == 0:
-            x[used], used = np.log(beyond[j, 0]) / 2, used + 1
+            x[used], used = np.arcsinh(np.sqrt(beyond[j, 0]) / noise[j]), used + 1
     for at in range(len(rows)):
         j, k = rows[at], columns[at]
         x[used + at] = np.arcsinh(chol[j, k] / np.sqrt(beyond[j, k + 1]))
@@ -159,17 +162,24 @@ def regress(
 
 
 @_compiled
+def normal_prior(coef: Array, mean: Array, precision: Array) -> float:
+    """The log-density of independent normal priors, less its constant."""
+    logp = 0.0
+    for c in range(len(coef)):
+        logp -= precision[c] * (coef[c] - mean[c]) ** 2 / 2
+    return logp
+
+
+@_compiled
 def coefficients(x: Array, upper: Array, centre: Array, mean: Array, precision: Array) -> Any:
-    """The coefficients and their normal log prior. The regressed ones are ``U'^-1 (centre + x)``."""
-    coef, first, logp = x.copy(), len(x) - len(centre), 0.0
+    """The coefficients and their `normal_prior`. The regressed are ``U'^-1 (centre + x)``."""
+    coef, first = x.copy(), len(x) - len(centre)
     for a in range(len(centre)):
         left = centre[a] + x[first + a]
         for b in range(a):
             left -= upper[b, a] * coef[first + b]
         coef[first + a] = left / upper[a, a]
-    for c in range(len(coef)):
-        logp -= precision[c] * (coef[c] - mean[c]) ** 2 / 2
-    return coef, logp
+    return coef, normal_prior(coef, mean, precision)
 
 
 @_compiled
@@ -226,41 +236,49 @@ def standardise(z: Array, centre: Array, root: Array) -> Array:
 
 
 @_compiled
-def propose_subjects(e: Array, walks: Array, rng: np.random.Generator) -> Any:
+def propose_subjects(e: Array, walks: Array, sides: Array, normal: Array, uniform: Array) -> Any:
     """Another e for each subject, and the bar that its log-density ratio must clear.
 
     With the probability in `walks` it is a random walk, of any length, in one effect or in all.
-    Otherwise it is an independent Student draw, which the last value marks.
+    Otherwise it is an independent Student draw, on 2 or 8 degrees of freedom, stretched by its
+    `sides`. The last value marks those.
     """
     count, size = e.shape
     new, bar, drawn = e.copy(), np.empty(count), np.zeros(count)
     for n in range(count):
-        bar[n] = -rng.standard_exponential()
-        if rng.random() < walks[n]:
-            length, one = 0.1 * 40.0 ** rng.random(), int(2 * size * rng.random())
+        bar[n] = np.log(uniform[n, 0])
+        if uniform[n, 1] < walks[n]:
+            length, one = 0.1 * 40.0 ** uniform[n, 2], int(2 * size * uniform[n, 3])
             for j in range(size):
                 if one == j or one >= size:
-                    new[n, j] += length * rng.standard_normal() / (1 if one == j else size**0.5)
+                    new[n, j] += length * normal[n, j] / (1 if one == j else size**0.5)
             continue
-        squares = 0.0
-        for _ in range(int(_FREEDOM / 2)):  # a chi-square is twice a sum of exponentials
-            squares += 2 * rng.standard_exponential()
-        before, after, scale, drawn[n] = _FREEDOM, _FREEDOM, np.sqrt(_FREEDOM / squares), 1.0
+        # A chi-square is twice a sum of exponentials.
+        freedom, product, stretch = 2.0, uniform[n, 2], 1.0
+        if uniform[n, 1] > 2 * walks[n] + _HEAVY:
+            freedom, product = 8.0, product * uniform[n, 3] * uniform[n, 4] * uniform[n, 5]
+        before, after, scale, drawn[n] = (
+            freedom,
+            freedom,
+            np.sqrt(-freedom / 2 / np.log(product)),
+            1.0,
+        )
         for j in range(size):
-            new[n, j] = scale * rng.standard_normal()
-            before, after = before + e[n, j] ** 2, after + new[n, j] ** 2
-        bar[n] += (_FREEDOM + size) / 2 * np.log(before / after)
+            left, right = sides[n, j, int(e[n, j] > 0)], sides[n, j, int(normal[n, j] > 0)]
+            new[n, j], stretch = scale * normal[n, j] * right, stretch * left / right
+            before, after = before + (e[n, j] / left) ** 2, after + (scale * normal[n, j]) ** 2
+        bar[n] += (freedom + size) / 2 * np.log(before / after) + np.log(stretch)
     return new, bar, drawn
 
 
 @_compiled
-def propose_effects(z: Array, rng: np.random.Generator) -> Any:
+def propose_effects(z: Array, normal: Array, uniform: Array) -> Any:
     """As `propose_subjects`, for one entry of z: a draw from its prior, or a walk on that scale."""
     new, bar = z.copy(), np.empty(len(z))
     for n in range(len(z)):
-        j, keep = int(z.shape[1] * rng.random()), max(0.0, 1 - 0.002 * 2e4 ** rng.random())
-        new[n, j] = keep * z[n, j] + np.sqrt(1 - keep**2) * rng.standard_normal()
-        bar[n] = (z[n, j] ** 2 - new[n, j] ** 2) / 2 - rng.standard_exponential()
+        j, keep = int(z.shape[1] * uniform[n, 0]), max(0.0, 1 - 0.002 * 2e4 ** uniform[n, 1])
+        new[n, j] = keep * z[n, j] + np.sqrt(1 - keep**2) * normal[n]
+        bar[n] = (z[n, j] ** 2 - new[n, j] ** 2) / 2 + np.log(uniform[n, 2])
     return new, bar
 
 
@@ -286,20 +304,27 @@ def accept_subjects(old: Any, new: Any, bar: Array) -> Any:
 
 
 @_compiled
-def rotate(x: Array, reference: Any, angle: float, rng: np.random.Generator) -> Any:
-    """A preconditioned Crank-Nicolson proposal, and the bar that its log-density ratio must clear.
+def rotate(
+    x: Array,
+    reference: Any,
+    angle: float,
+    freedom: float,
+    squares: float,
+    afresh: bool,
+    normal: Array,
+) -> Any:
+    """A preconditioned Crank-Nicolson proposal, and the log of the ratio of its reference.
 
     The whitened value goes to ``w cos(angle) + noise sin(angle)`` (Cotter et al. 2013). That is a
     short walk at a small angle, an independent draw at a right one, and antithetic beyond. The
-    first entries have a Student law about the `Reference`, whose scale is drawn given
-    w (Nishihara, Murray and Adams 2014). Any others have a standard normal one.
+    first entries have a Student law of the shape `Bent`, whose scale given w comes from
+    the chi-square `squares` (Nishihara, Murray and Adams 2014). Any others have a normal one.
+    At a right angle the scale may be drawn `afresh`.
     """
     kink, width, bend, mean, root = reference
-    size, keep, add, bar = len(mean), np.cos(angle), np.sin(angle), -rng.standard_exponential()
-    # Now and then the tails are heavy, so that a chain comes home from far away.
-    freedom = 3 if rng.random() < 0.2 else 6 + 3 * size
+    size, keep, add, bar = len(mean), np.cos(angle), np.sin(angle), 0.0
     white, new = np.empty(size), np.empty(len(x))
-    before, after, squares = float(freedom), float(freedom), 0.0
+    before, after = freedom, freedom
     for j in range(size):
         u = (x[j] - kink[j]) / width[j]
         left = u - bend[j] * np.sqrt(1 + u * u) - mean[j]
@@ -308,10 +333,9 @@ def rotate(x: Array, reference: Any, angle: float, rng: np.random.Generator) -> 
             left -= root[j, k] * white[k]
         white[j] = left / root[j, j]
         before += white[j] ** 2
-    for _ in range(freedom + size):
-        squares += rng.standard_normal() ** 2
+    scale = np.sqrt((freedom if afresh else before) / squares)
     for j in range(size):
-        white[j] = keep * white[j] + add * np.sqrt(before / squares) * rng.standard_normal()
+        white[j] = keep * white[j] + add * scale * normal[j]
         after += white[j] ** 2
         y, flat = mean[j], 1 - bend[j] ** 2
         for k in range(j + 1):
@@ -321,14 +345,14 @@ def rotate(x: Array, reference: Any, angle: float, rng: np.random.Generator) -> 
         bar += np.log(1 - bend[j] * u / np.sqrt(1 + u * u))
     bar += (freedom + size) / 2 * np.log(before / after)
     for j in range(size, len(x)):
-        new[j] = keep * x[j] + add * rng.standard_normal()
+        new[j] = keep * x[j] + add * normal[j]
         bar += (x[j] ** 2 - new[j] ** 2) / 2
     return new, bar
 
 
 @_compiled
 def propose_covariance(
-    x: Array, chol: Array, effects: Array, layout: Any, rng: np.random.Generator
+    x: Array, chol: Array, effects: Array, layout: Any, normal: Array, chi: Array
 ) -> Any:
     """One term's x, factor and standardised effects, with the effects themselves unchanged.
 
@@ -336,18 +360,11 @@ def propose_covariance(
     exact conditional under the prior ``det(Omega) ** (-(k + 1) / 2)`` on each block of k effects.
     The last value is the fall in the log of that prior, as a density of x.
     """
-    _, _, rows, _, free, shapes = layout
+    _, _, rows, _, free, shapes, _ = layout
     (count, size), fall = effects.shape, 0.0
     # With effects' effects = C C' and Bartlett's factor B, the factor is multiplied by C B^-1.
-    squares, bartlett, change = (
-        np.zeros((size, size)),
-        np.zeros((size, size)),
-        np.zeros((size, size)),
-    )
+    squares, change, bartlett = np.zeros(chol.shape), np.zeros(chol.shape), normal.copy()
     for j in range(size):
-        freedom = count
-        for k in range(j + 1, size):
-            freedom -= free[j, k]
         for k in range(j + 1):
             left = 0.0
             for n in range(count if free[j, k] else 0):
@@ -355,13 +372,10 @@ def propose_covariance(
             for m in range(k):
                 left -= squares[j, m] * squares[k, m]
             if k < j:
-                squares[j, k], bartlett[j, k] = (
-                    left / squares[k, k],
-                    free[j, k] * rng.standard_normal(),
-                )
+                squares[j, k], bartlett[j, k] = left / squares[k, k], free[j, k] * normal[j, k]
             else:
                 squares[j, j] = np.sqrt(left) if free[j, j] else 1.0
-                bartlett[j, j] = np.sqrt(rng.chisquare(freedom)) if free[j, j] else 1.0
+                bartlett[j, j] = np.sqrt(chi[j]) if free[j, j] else 1.0
     new, moved = np.zeros((size, size)), effects.copy()
     for j in range(size):
         for k in range(j, -1, -1):
@@ -377,6 +391,8 @@ def propose_covariance(
                 moved[n, j] -= change[j, k] * moved[n, k]
             moved[n, j] /= change[j, j]
     after = unfactor(new, layout)
+    for at in range(len(x) - len(rows)):
+        fall += np.log(np.tanh(after[at]) / np.tanh(x[at]))
     for at in range(1, len(rows) + 1):
         fall += 2 * shapes[-at] * np.log(np.cosh(after[-at]) / np.cosh(x[-at]))
     return after, new, moved, fall

@@ -22,21 +22,44 @@ from pmnlme.runtime.arrays import Array
 
 type Rng = np.random.Generator
 
-_STANDARD = tuple(Reference.normal(np.zeros(0), np.zeros((0, 0))))
+_PROBES = 2.0, 4.0, 8.0  # in conditional standard deviations
+_HEAVY = 0.2  # of the population's proposals
 
 
-def subjects(target: Target, state: State, walks: Array, rng: Rng) -> tuple[Array, Array]:
+def subjects(
+    target: Target, state: State, walks: Array, sides: Array, rng: Rng
+) -> tuple[Array, Array]:
     """Move every subject at once, in place, as they are independent given the rest.
 
     Returns which had an independent proposal, and which moved.
     """
-    e, bar, drawn = kernels.propose_subjects(state.e, walks, rng)
+    noise = rng.standard_normal(state.e.shape), rng.random((len(walks), 6))
+    e, bar, drawn = kernels.propose_subjects(state.e, walks, sides, *noise)
     return drawn, _try_subjects(target, state, e, bar)
+
+
+def sides(target: Target, state: State) -> Array:
+    """For each subject and entry of e, how wide its distribution is below and above zero.
+
+    That is the widest normal which falls as fast as the log-density does, at some distances along
+    the axis (Geweke 1989). It finds the long tail of a rate that is too fast for the data to see.
+    """
+    frame, (count, size) = state.frame, state.e.shape
+    steps = np.vstack(
+        [np.zeros(size), *(x * np.eye(size) for x in np.outer([-1, 1], _PROBES).ravel())]
+    )
+    given = state.centre, frame.root, state.mean, frame.chols[0], target.sites.random
+    z, phi, _ = zip(*(kernels.place(np.tile(e, (count, 1)), *given) for e in steps), strict=True)
+    logp = target.density(np.dstack(phi)) - (np.array(z) ** 2).sum(axis=2).T / 2
+    fall = (logp[:, :1] - logp[:, 1:]).reshape(count, 2, len(_PROBES), size)
+    widths = np.nan_to_num(np.array(_PROBES)[:, None] / np.sqrt(2 * fall.clip(min=0.5)), nan=1)
+    return np.ascontiguousarray(widths.max(axis=2).mT.clip(0.6, 4))
 
 
 def single_effects(target: Target, state: State, rng: Rng) -> None:
     """Move one effect of every subject as its prior would, which reaches into flat tails."""
-    z, bar = kernels.propose_effects(state.values.effects[0], rng)
+    noise = rng.standard_normal(len(state.e)), rng.random((len(state.e), 3))
+    z, bar = kernels.propose_effects(state.values.effects[0], *noise)
     _try_subjects(target, state, kernels.standardise(z, state.centre, state.frame.root), bar)
 
 
@@ -69,8 +92,12 @@ def between_modes(target: Target, state: State, modes: Modes, rng: Rng) -> None:
 
 def population(target: Target, state: State, reference: Reference, angle: float, rng: Rng) -> State:
     """Move the variances and all the coefficients."""
-    x, bar = kernels.rotate(state.x, tuple(reference), angle, rng)
-    return walk_to(target, state, x, bar)
+    # Now and then a draw is independent with heavy tails, so that a chain comes home from afar.
+    size, afresh = len(reference.mean), rng.random() < _HEAVY
+    angle, freedom = (np.pi / 2, 4.0) if afresh else (angle, 8.0 + 4 * size)
+    noise = rng.chisquare(freedom + size * (not afresh)), afresh, rng.standard_normal(len(state.x))
+    x, bar = kernels.rotate(state.x, reference.shape, angle, freedom, *noise)
+    return walk_to(target, state, x, bar - rng.standard_exponential())
 
 
 def walk_to(target: Target, state: State, x: Array, bar: float) -> State:
@@ -85,7 +112,8 @@ def walk_to(target: Target, state: State, x: Array, bar: float) -> State:
 
 def groups(target: Target, state: State, angle: float, rng: Rng) -> State:
     """Move the effects of all the levels together."""
-    white, bar = kernels.rotate(state.white, _STANDARD, angle, rng)
+    white = np.cos(angle) * state.white + np.sin(angle) * rng.standard_normal(len(state.white))
+    bar = (state.white @ state.white - white @ white) / 2 - rng.standard_exponential()
     regressors = state.values.regressors
     new = target.within(state.frame, state.regression, state.x, white, state.e, regressors)
     return new if new.log_density - state.log_density > bar else state
@@ -181,9 +209,13 @@ class Centred:
     def _covariances(self) -> None:
         """Each term's covariance, given its effects."""
         for number, (own, layout) in enumerate(self._target.terms):
-            variances = self._variances.copy()
+            variances, freedom = self._variances.copy(), self._target.freedom[number]
+            normal, chi = (
+                self._rng.standard_normal(layout[4].shape),
+                np.array([*map(self._rng.chisquare, freedom)]),
+            )
             variances[own], chol, effects, fall = kernels.propose_covariance(
-                variances[own], self._chols[number], self._effects[number], layout, self._rng
+                variances[own], self._chols[number], self._effects[number], layout, normal, chi
             )
             if self._accepts(variances, self._coef, fall):
                 self._chols[number], self._effects[number] = chol, effects

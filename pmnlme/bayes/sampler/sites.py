@@ -42,7 +42,7 @@ class Sites(NamedTuple):
         near = _main_modes(near.moved(near.mean + base.mixed_model().shift, near.omega))
         gradient, weight = np.nan_to_num(near.gradient), np.nan_to_num(near.weight)
         location = near.mean + gradient @ near.omega
-        # The pilot's weight W has the subject's effect integrated out: T = W + W L (I - L'WL)^-1 L'W.
+        # The subject's effect is integrated out of W, so T = W + W L (I - L'WL)^-1 L'W.
         chol = base.population.factors(base.point.theta)[0]
         share, axes = np.linalg.eigh(chol.T @ weight @ chol)
         reach, share = weight @ chol @ axes, share[:, None]

@@ -115,8 +115,8 @@ class _Update:
         product = model[self._names[2]]
         if model[self._names[0]] not in ancestors([product], blockers=model.free_RVs):
             raise ValueError(
-                f"{self._names[2]} has been replaced, so {self._names[0]} and {self._names[1]} act on "
-                "nothing. Remove them with pm.do(..., prune_vars=True)."
+                f"{self._names[2]} has been replaced, so {self._names[0]} and {self._names[1]} "
+                "act on nothing. Remove them with pm.do(..., prune_vars=True)."
             )
 
         def reaches(name: str, sources: Sequence[str]) -> bool:
@@ -196,13 +196,13 @@ class _Update:
         new |= zip(self._names, searched.dense(proposal.chosen, fresh), strict=False)
         # The slab values of those that are out come from their prior, which cancels in the ratio.
         correction = proposal.correction
-        for sign, own, each in ((1, slab, chosen), (-1, new[self._names[1]], proposal.chosen)):
-            squares, out = own @ own - each.values @ each.values, len(own) - len(each.values)
+        for sign, own, inside in ((1, slab, chosen), (-1, new[self._names[1]], proposal.chosen)):
+            squares, out = own @ own - inside.values @ inside.values, len(own) - len(inside.values)
             correction -= (
                 sign * (squares / searched.slab + out * np.log(2 * np.pi * searched.slab)) / 2
             )
         for at, param in spec.transformed:
-            correction += param.log_slope(moved[at]) - param.log_slope(working[at])
+            correction += (param.log_slope(moved[at]) - param.log_slope(working[at])).sum()
         if not held:
             self._follow(new, mixed, np.outer(proposal.change, np.arange(len(omega)) == move.param))
         return new, correction
@@ -220,7 +220,7 @@ class _Update:
             new |= {name: new[name] + each for name, each in zip(self._levels, moves, strict=True)}
             change = change + self._spec.shift(moves)
         if self._phi in self._follows:
-            change = change - np.matvec(np.nan_to_num(mixed.near.weight), change) @ mixed.near.omega
+            change = change - np.matvec(mixed.near.weight, change) @ mixed.near.omega
             new[self._phi] = new[self._phi] + change[:, population.random]
 
 

@@ -13,13 +13,13 @@ from pmnlme.runtime.pytensor_internals import FrozenFunctionGraph
 
 
 class StatedPriors:
-    """Their log-density, as a function of the logs of the omegas and of the coefficients.
+    """Their log-density, as a function of the variances' coordinates and the coefficients.
 
     The priors' numbers are inputs of the compiled code, so changing one compiles nothing.
     """
 
-    def __init__(self, spec: Specification, variances: Sequence[int], coefs: Sequence[int]) -> None:
-        """The two sequences give the quantity behind each entry of the two arguments."""
+    def __init__(self, spec: Specification, variances: Array, noise: Array, coefs: Array) -> None:
+        """Give the quantity behind each entry of the two arguments, and each omega's `noise`."""
         x, coef, numbers = pt.dvector(), pt.dvector(), pt.dvector()
         population, terms = spec.population, []
         for vector, quantities in ((x, variances), (coef, coefs)):
@@ -30,7 +30,11 @@ class StatedPriors:
                 if (param := population.params.get(label)) is not None:
                     terms.append(param.log_slope(value))
                     value = param.symbolic(value)
-                terms.append(spec.priors[label].symbolic(pt.exp(value) if vector is x else value))
+                terms.append(
+                    spec.priors[label].symbolic(
+                        pt.constant(noise[place]) * pt.sinh(value) if vector is x else value
+                    )
+                )
         total = pt.add(*terms) if len(terms) > 1 else terms[0]
         constants = [
             each

@@ -13,7 +13,7 @@ from pmnlme.population.mixed_model import MixedModel
 from pmnlme.runtime.arrays import Array
 
 # Moves between supports for each evaluation of the model; entangled candidates need many.
-_MOVES, _MOVES_WITH_LEVELS, _MOVES_WITH_PAIRS = 4, 16, 30
+_MOVES, _MOVES_WITH_PAIRS = 10, 30
 _CHEAP = 5e6  # operations of a mixed model that is solved anew for every proposal
 _HELD_SHARE = 0.25  # of the proposals that hold the subjects' values fixed
 _LEAST_WEIGHT = 1e-3  # of a subject, as a share of the mean
@@ -48,7 +48,7 @@ class SupportProposal:
     ) -> None:
         self._spec, self.param, self.moving = spec, j, moving
         always = spec.population.design[:, moving].T
-        self._given = SpikeSlabRegression(*searched, always, *(each[moving] for each in priors))
+        self._given = SpikeSlabRegression(searched, always, *(each[moving] for each in priors))
         count = sum(x.grouping.rank * len(x.random) for x in spec.population.levels)
         self._cheap = count**2 * (count + len(searched.pool.matrix)) < _CHEAP
         self._weighted: tuple[MixedModel, Weights] | None = None
@@ -100,13 +100,12 @@ class SupportProposal:
         # The approximation is taken where nothing that this move changes can reach it.
         moves = mean - mixed.near.mean
         moves[:, j] = fitted[:, j] - mixed.near.mean[:, j]
-        gradient = np.nan_to_num((mixed.gradient - mixed.times(moves[..., None])[..., 0])[:, j])
+        gradient = (mixed.gradient - mixed.times(moves[..., None])[..., 0])[:, j]
         weights, before = self._weights(mixed), given.mean(coef, chosen)
         pulled = gradient + weights.times(fitted[:, j] - mean[:, j] + before)
-        collapsed, terms = Collapsed(given, pulled, weights, self.pairs), chosen.terms
+        collapsed, terms = Collapsed(given, pulled, weights, self.pairs, chosen.terms), chosen.terms
         correction = collapsed.log_density(coef, chosen, before)
-        count = _MOVES_WITH_LEVELS if mixed.factors else _MOVES
-        for _ in range(_MOVES_WITH_PAIRS if len(self.pairs) else count):
+        for _ in range(_MOVES_WITH_PAIRS if len(self.pairs) else _MOVES):
             terms = collapsed.move(terms, rng)
         if scan and tuple(terms) not in self._scanned and len(self._scanned) < _MOST_SCANS:
             self._scanned.add(tuple(terms))
@@ -118,7 +117,7 @@ class SupportProposal:
 
     def _weights(self, mixed: MixedModel) -> Weights:
         if not mixed.factors:
-            weight = np.nan_to_num(mixed.near.weight[:, self.param, self.param])
+            weight = mixed.near.weight[:, self.param, self.param]
             floor = _LEAST_WEIGHT * np.abs(weight).mean() + 1e-300
             return Weights.diagonal(self._given, np.maximum(weight, floor))
         if self._weighted is None or self._weighted[0] is not mixed:

@@ -31,6 +31,7 @@ class SweepStep(BlockedStep):
         self.vars, self._sweep, self.sweeps = vars, sweep, sweeps
         self._target, self._spec = sweep.target, sweep.target.spec
         population, spec = self._target.population, self._spec
+        self._burning = int(np.ceil(sweep.autocorrelation_time / 4))
         self._places = np.argsort(self._target.order)
         self._effects = [spec.name("phi"), *map(spec.level_variable, population.levels)]
         self._names = [each.name for each in vars]
@@ -39,13 +40,14 @@ class SweepStep(BlockedStep):
     def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
         """Forget the last chain."""
         super().setup_chain(rng, tune, draws)
-        self._state, self._count = None, 0
+        self._state, self._count, self.tune = None, 0, tune > 0
 
     def step(self, point: Point) -> tuple[Point, list[dict[str, Any]]]:
         """Only a chain's first point is read, as no other step changes it."""
         with np.errstate(all="ignore"):
             state = self._state or self.state_at(point)
-            for self._count in range(self._count + 1, self._count + 1 + self.sweeps):
+            for _ in range(self._burning if self.tune else self.sweeps):
+                self._count += 1
                 state = self._sweep(state, self.rng, self._count)
             self._state = state
             return self.point_at(state), [{"lp": state.log_density, "diverging": False}]

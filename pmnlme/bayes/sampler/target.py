@@ -28,6 +28,7 @@ class Layout(NamedTuple):
     Its omegas may be `held`, and its correlations are at (`rows`, `columns`). `spread` is as in
     `Specification`, but infinite for an omega with the user's prior. `free` marks the blocks that
     an inverse Wishart law can propose, and `shapes` are the Beta shapes of that law's prior.
+    `noise` is about the error with which the data measure one effect.
     """
 
     held: Array
@@ -36,20 +37,29 @@ class Layout(NamedTuple):
     columns: Array
     free: Array
     shapes: Array
+    noise: Array
 
     @classmethod
-    def of(cls, spec: Specification, term: RandomTerm, at: Array) -> Self:
-        """`at` are the term's quantities."""
+    def of(cls, spec: Specification, term: RandomTerm, at: Array, count: int) -> Self:
+        """`at` are the term's quantities, and `count` is its number of independent effects."""
         held, same = term.held[term.random], term.pattern[np.ix_(term.random, term.random)]
         rows, columns = map(np.ascontiguousarray, np.nonzero(np.tril(same, -1)))
-        sizes, count = (
-            same.sum(axis=1),
-            term.grouping.rank if term.name else len(spec.population.design),
-        )
+        sizes = same.sum(axis=1)
         free = np.ascontiguousarray(same & ~(same @ (held > 0)) & (sizes <= count))
         shapes = spec.spread[at[len(held) :]] - spec.eta - (sizes[rows] - 1) / 2
+        near, subjects = spec.approximation, len(spec.population.design)
+        variance = 1 / near.informed - np.diag(near.omega) * (not term.name)
+        variance = np.fmax(variance, 1e-4 / near.informed)
+        noise = np.sqrt(variance[term.random] * count / subjects / term.scale)
+        spread = np.where(spec.stated[at], np.inf, spec.spread[at])
         return cls(
-            held, np.where(spec.stated[at], np.inf, spec.spread[at]), rows, columns, free, shapes
+            held,
+            spread,
+            rows,
+            columns,
+            free,
+            shapes,
+            np.minimum(noise, spec.spread[at[: len(held)]]),
         )
 
 
@@ -153,13 +163,25 @@ class Target:
         self.normal_priors, self._plain_sites = normal_priors(spec), tuple(self.sites)
         self.no_shift = np.zeros(population.offset.shape)
 
+        self.counts = [len(population.design), *(x.grouping.rank for x in population.levels)]
         variances = np.flatnonzero(population.estimated)[len(population.owner) :]
         self.n_variances, self.terms = len(variances), list[tuple[slice, tuple[Array, ...]]]()
         for term, at in population.parts(np.arange(population.size)):
             start = self.terms[-1][0].stop if self.terms else 0
             own = slice(start, start + int(population.estimated[at].sum()))
-            self.terms.append((own, tuple(Layout.of(spec, term, at))))
-        self.stated = StatedPriors(spec, variances, self.order) if spec.stated.any() else None
+            self.terms.append((own, tuple(Layout.of(spec, term, at, self.counts[len(self.terms)]))))
+        # Those of the diagonal of each term's Bartlett factor.
+        self.freedom = [
+            (count - np.triu(layout[4], 1).sum(axis=1)).astype(float).tolist()
+            for count, (_, layout) in zip(self.counts, self.terms, strict=True)
+        ]
+        noise = [np.append(x[6][x[0] == 0], np.zeros(len(x[2]))) for _, x in self.terms]
+        self.omegas = np.flatnonzero(np.concatenate(noise))  # their places in x
+        self.stated = (
+            StatedPriors(spec, variances, np.concatenate(noise), self.order)
+            if spec.stated.any()
+            else None
+        )
 
     def regressors(self, terms: Mapping[int, list[int]]) -> Regressors:
         """For the candidates that are in."""
@@ -192,10 +214,10 @@ class Target:
 
     def log_prior(self, variances: Array, coef: Array, regressors: Regressors) -> float:
         """That of the variances and the coefficients."""
-        total = (
-            self.factors(variances)[2] - regressors.precision @ (coef - regressors.mean) ** 2 / 2
-        )
-        return total + (self.stated(variances, coef) if self.stated else 0)
+        total = kernels.normal_prior(coef, regressors.mean, regressors.precision)
+        for own, layout in self.terms:
+            total += kernels.factor(variances[own], layout)[2]
+        return total + self.stated(variances, coef) if self.stated else total
 
     def frame(self, variances: Array, shared: Array, regressors: Regressors) -> Frame:
         """Condition the subjects' and the groups' effects on these."""
@@ -222,7 +244,7 @@ class Target:
         found = kernels.regress(
             regressors.columns, regressors.owner, gradient, frame.weight, prior, regressors.pulled
         )
-        return Regression(*found, response)
+        return Regression._make((*found, response))
 
     def at(self, x: Array, white: Array, e: Array, regressors: Regressors) -> State:
         """The state at these coordinates."""

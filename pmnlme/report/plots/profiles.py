@@ -15,6 +15,7 @@ from pmnlme.report.checks import curves, spaced
 from pmnlme.report.plots.canvas import BLUE, INK, ORANGE, RED, Canvas
 from pmnlme.report.results import origin, takes_draws
 from pmnlme.report.vpc import strata
+from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
 
@@ -84,18 +85,7 @@ def plot_fit(
         As for `plot_data`.
     """
     data = origin(result).data
-    if subjects is None:
-        shown = spaced(data.n_subjects)
-    else:
-        labels = to_labels(
-            pd.Index(np.atleast_1d(np.array(subjects, dtype=object)))
-        ).drop_duplicates()
-        shown = data.subjects.get_indexer(pd.Index(labels))
-        if (shown < 0).any() or not len(shown):
-            raise ValueError(
-                f"There are no subjects {listing(labels[shown < 0])}; there are "
-                f"{listing(data.subjects)}."
-            )
+    shown = chosen_subjects(data, subjects, 12)
     found = curves(result, shown)
     found = found.isel(point=np.isin(found["subject"], shown))
     canvas = Canvas(
@@ -116,3 +106,17 @@ def plot_fit(
     censored = {"censored": RED} if data.rows.censored.any() else {}
     canvas.legend({"individual": BLUE, "population": ORANGE, "observed": INK} | censored)
     return canvas.collection
+
+
+def chosen_subjects(data: Data, subjects: Sequence[Any] | None, count: int) -> Array:
+    """The numbers of the subjects with these labels, or of `count` evenly spaced ones."""
+    if subjects is None:
+        return spaced(data.n_subjects, count)
+    labels = to_labels(pd.Index(np.atleast_1d(np.array(subjects, dtype=object)))).drop_duplicates()
+    shown = data.subjects.get_indexer(pd.Index(labels))
+    if (shown < 0).any() or not len(shown):
+        raise ValueError(
+            f"There are no subjects {listing(labels[shown < 0])}; there are "
+            f"{listing(data.subjects)}."
+        )
+    return shown
