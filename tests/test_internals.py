@@ -34,7 +34,7 @@ def test_runtime_arviz_internals():
     )
     assert list(az.summary(draws).index) == ["a"]
     assert list(az.summary(draws, var_names=["b"]).index) == ["b"]
-    assert list(az.plot_trace(draws, backend="none").data) == ["a"]
+    assert list(az.plot_dist(draws, backend="none").data) == ["a"]
     assert list(az.extract(draws)) == ["a", "b"]
 
 

@@ -54,6 +54,8 @@ class Inputs:
         small = design.values.size > _LARGE and np.can_cast(design.values.dtype, np.float32)
         values = design.values.astype(np.float32 if small else float)
         data = pytensor.shared(values, name, borrow=True)
+        if design.groups is not None:
+            pm.modelcontext(None).add_coord(dims[0], range(len(values)))
         pm.modelcontext(None).register_data_var(data, dims=dims)
         return data
 
