@@ -71,37 +71,6 @@ def goals(factor):
     )
 
 
-def sampling(factor):
-    import arviz as az
-
-    rows = {}
-    for job, build, goal in (
-        ("logistic, q 500", partial(logistic_design, q=500), 40 * factor),
-        ("logistic, q 2000", partial(logistic_design, q=2000), 100 * factor),
-        ("theophylline", lambda _: reference.theophylline(), np.nan),
-    ):
-        first, model = seconds(nl.sample, build(903), progressbar=False), build(904)
-        began = time.perf_counter()
-        idata = nl.sample(model, random_seed=1, progressbar=False)
-        later = time.perf_counter() - began
-        table = az.summary(idata, var_names=idata.attrs["quantities"].split("\n"), round_to="none")
-        short = seconds(nl.sample, model, draws=400, tune=300, random_seed=1, progressbar=False)
-        rows[job] = (
-            first,
-            later,
-            goal,
-            round(table["ess_bulk"].min(), -1),
-            f"{table['r_hat'].max():.3f}",
-            short,
-        )
-    show(
-        "sample",
-        pd.DataFrame(
-            rows, ["first call, s", "later, s", "goal, s", "least ESS", "R-hat", "400 draws, s"]
-        ).T.rename_axis("job"),
-    )
-
-
 def startup(factor):
     rows = {}
     with tempfile.TemporaryDirectory() as cache:
@@ -157,7 +126,7 @@ def _calls(n, q, folder):
     yield "to_pymc", partial(nl.to_pymc, model)
     yield "save", partial(nl.save, selection, path)
     yield "load", partial(nl.load, path, templates.one_compartment_oral)
-    for name in (name for name in dir(nl) if name.startswith("plot_")):
+    for name in (name for name in dir(nl) if name.startswith("plot_") and name != "plot_prior"):
         extra = {"positions": positions} if name in ("plot_inclusion", "plot_manhattan") else {}
         extra |= {"marker": "m0"} if name == "plot_locus" else {}
         yield (
@@ -218,7 +187,7 @@ def doses(_):
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (goals, sampling, startup, verbs, doses)}
+    parts = {each.__name__: each for each in (goals, startup, verbs, doses)}
     given = options(__doc__, 0, *parts)
     for part in given.parts:
         # This machine's time on a fixed workload over the reference machine's scales the goals.

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pandas as pd
-import pymc as pm
+import pytensor.tensor as pt
 import pytest
+from pytensor.graph import graph_replace
 from scipy import stats
 
 import pmnlme as nl
@@ -13,12 +14,18 @@ N, TIMES = 12, np.linspace(-1, 1, 60)
 
 
 def priors(model):
-    """The location and scale of each prior, as the generated model has them."""
+    """The location and scale of each prior, as the generated model has them at no effect."""
     generated = nl.to_pymc(model)
+    zero = {each: pt.zeros(1) for each in generated.free_RVs if each.name == "beta"}
     return {
-        each.name: np.array([x.eval(mode="FAST_COMPILE").item() for x in each.owner.inputs[2:]])
+        each.name: np.array(
+            [
+                graph_replace(x, zero, strict=False).eval(mode="FAST_COMPILE").item()
+                for x in each.owner.inputs[2:]
+            ]
+        )
         for each in generated.free_RVs
-        if isinstance(each.owner.op, pm.Normal | pm.HalfNormal)
+        if each.name != "phi"
     }
 
 
@@ -40,10 +47,10 @@ def intercepts(origin=0.0, unit=1.0, start=0.0, effect=0.0):
 )
 def test_origin_unit_and_start_leave_them_alone(origin, unit, start):
     base, moved = priors(intercepts()), priors(intercepts(origin, unit, start))
-    assert (moved["mu_a"][0] - origin) / unit == pytest.approx(base["mu_a"][0], abs=0.5)
-    for name in ("mu_a", "mu_b", "omega", "beta_scaled"):
+    assert (moved["a"][0] - origin) / unit == pytest.approx(base["a"][0], abs=0.5)
+    for name in ("a", "b", "omega", "beta"):
         np.testing.assert_allclose(moved[name][1] / unit, base[name][1], rtol=0.03)
-    assert moved["mu_sigma_add"][0] - np.log(unit) == pytest.approx(0, abs=0.1)
+    assert moved["sigma_add"][0] - np.log(unit) == pytest.approx(0, abs=0.1)
 
 
 def test_the_posterior_of_omega_is_the_likelihoods():
@@ -56,14 +63,14 @@ def test_the_posterior_of_omega_is_the_likelihoods():
 
 
 def test_large_effects_and_large_spreads_on_a_log_scale_are_covered():
-    assert priors(intercepts(effect=1000))["beta_scaled"][1] > 1000
+    assert priors(intercepts(effect=1000))["beta"][1] > 1000
     rng = np.random.default_rng(0)
     level = np.exp(4 * stats.zscore(rng.standard_normal(N)))
     y = level[:, None] * np.exp(rng.normal(0, 0.1, (N, 4)))
     curve = nl.template(level=nl.Param(1e4, "log"))(lambda time, level: level + 0 * time)
     found = priors(nl.Model(curve, as_data(long_table(np.arange(4), y)), residual="lognormal"))
     assert found["omega"][1] == pytest.approx(8, rel=0.05)
-    assert abs(found["mu_level"][0]) < found["mu_level"][1]
+    assert abs(found["level"][0]) < found["level"][1]
 
 
 def test_a_variance_of_zero_keeps_a_prior_as_wide_as_a_subjects_error():

@@ -19,6 +19,7 @@ import xarray as xr
 
 import pmnlme as nl
 from benchmarks.designs import as_data, line
+from pmnlme.bayes import effects as effects_module
 from tests.helpers import QUIET, linear, linear_model
 
 LIMIT = 3.0
@@ -158,7 +159,7 @@ def test_replicates_are_censored_like_the_data():
 
 
 def check_labels(idata):
-    table = az.summary(idata, kind="stats", round_to="none")["mean"]
+    table = az.summary(idata, var_names=["phi", "omega"], kind="stats", round_to="none")["mean"]
     means = idata["posterior"]["phi"].mean(("chain", "draw")).to_series()
     assert means.index.levshape[1] > 1
     np.testing.assert_allclose(table[[f"phi[{s}, {p}]" for s, p in means.index]], means)
@@ -223,6 +224,7 @@ def test_an_interrupted_nutpie_gives_the_draws_so_far(monkeypatch):
             tune=100,
             initvals={"omega": [1, 1]},
             var_names=["a"],
+            nuts_sampler="nutpie",
             random_seed=np.random.RandomState(0),
             progressbar=False,
         )
@@ -237,7 +239,7 @@ def test_a_start_that_an_adjustment_leaves_too_short_is_refused():
         nl.sample(censored_model(), initvals={"omega": [2]}, **BRIEF)
 
 
-def test_the_arguments_of_pm_sample_work_with_candidates(tmp_path):
+def test_the_arguments_of_pm_sample_work_with_candidates(tmp_path, monkeypatch):
     starts = []
     idata = nl.sample(
         censored_model(),
@@ -261,10 +263,12 @@ def test_the_arguments_of_pm_sample_work_with_candidates(tmp_path):
 
     # With the effects stored in full PyMC can replicate the data, and without them it must not.
     quick = {"compile_kwargs": {"mode": "FAST_COMPILE"}, **QUIET}
+    monkeypatch.setattr(effects_module, "_MOST_DENSE", 0)
+    sparse = nl.sample(censored_model(), adjust=False, **BRIEF)
     with nl.to_pymc(censored_model(), adjust=False):
         again = pm.sample_posterior_predictive(idata, **quick)
         with pytest.raises(ValueError, match=r"from their prior.*var_names=\['included_a'"):
-            pm.sample_posterior_predictive(posterior(), **quick)
+            pm.sample_posterior_predictive(sparse, **quick)
     own, other = (each["posterior_predictive"]["y"].clip(LIMIT) for each in (idata, again))
     assert abs((own - other).mean(("chain", "draw"))).max() < 0.7
 
@@ -273,7 +277,7 @@ def test_the_arguments_of_pm_sample_work_with_candidates(tmp_path):
     "options",
     [
         {"var_names": ["nothing"]},
-        {"initvals": {"a": 1}},
+        {"initvals": {"mu": 1}},
         {"initvals": [{}]},
         {"idata_kwargs": {"dims": {"omega": ["other"]}}},
         {"return_inferencedata": False},

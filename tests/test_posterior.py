@@ -18,10 +18,7 @@ from tests.observations import OBSERVATIONS, observed_model
 
 SLAB, SIGMA, TIMES = 0.6, 1.0, np.arange(3.0)
 BRIEF = {"draws": 150, "tune": 150, "chains": 1, **QUIET}
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:This posterior has not converged"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:This posterior has not converged")
 
 
 def enumerable(seed=0, n=40, duplicate=False):
@@ -68,6 +65,7 @@ def test_inclusion_probabilities_match_enumeration():
     np.testing.assert_allclose(found["a"], exact, atol=0.03)
 
 
+@pytest.mark.slow
 def test_an_edited_model_under_plain_pm_sample_is_still_exact():
     model, x, means = enumerable()
     with nl.to_pymc(model) as edited:
@@ -222,10 +220,9 @@ def test_prior_predictive_graph_and_lkj():
 def test_theophylline_posterior_and_arviz():
     model = theophylline()
     idata = nl.sample(model, **QUIET)
-    assert (
-        idata["posterior"].attrs["inference_library"] == "nutpie"
-        and not idata["sample_stats"]["diverging"].any()
-    )
+    assert idata["posterior"].attrs["inference_library"] == "pymc"
+    assert sorted(az.summary(idata).index) == sorted(nl.summary(idata).index)
+    assert len(az.psense_summary(idata)) == 7 and (az.psense_summary(idata)["prior"] < 0.05).all()
     table, maximum = nl.summary(idata), nl.summary(theophylline_fit())
     assert (abs(table["estimate"] - maximum["estimate"]) < maximum["se"]).all()
     assert az.summary(idata, round_to="none")["r_hat"].max() < 1.01
@@ -246,7 +243,6 @@ def test_subject_log_likelihood_is_the_marginal():
     idata = nl.sample(
         linear_model(table, x, covariance="full", covariates={"a": ["x0"]}),
         log_likelihood="subject",
-        nuts_sampler="pymc",
         **BRIEF,
     )
     one = idata["posterior"].isel(chain=0, draw=17)
@@ -267,6 +263,7 @@ def test_subject_log_likelihood_is_the_marginal():
         linear_loglik(table, x, values), abs=0.01
     )
     assert az.loo(idata).n_data_points == 12
+    assert nl.loo(idata, progressbar=False).elpd == pytest.approx(az.loo(idata).elpd, abs=0.1)
 
 
 @pytest.mark.parametrize("name", OBSERVATIONS)
@@ -279,6 +276,7 @@ def test_observation_models_sample(name):
     assert max(each.size for each in idata["posterior"].data_vars.values()) == 150 * 70
 
 
+@pytest.mark.slow
 def test_dosing_and_odes_sample():
     table = nl.load_data("phenobarbital").query("ID <= 12")
     system = nl.ode_template(

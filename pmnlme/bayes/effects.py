@@ -108,7 +108,10 @@ def with_rows(
     values = values.reshape(draws.sizes["chain"], draws.sizes["draw"], len(labels))
     if name in draws:
         stated = draws[name]
-        values, labels = np.dstack([stated, values]), [*stated[stated.dims[2]].to_numpy().tolist(), *labels]
+        values, labels = (
+            np.dstack([stated, values]),
+            [*stated[stated.dims[2]].to_numpy().tolist(), *labels],
+        )
     if not labels:
         return draws
     beta = (*_SAMPLE, "effect"), values

@@ -13,9 +13,9 @@ from pmnlme.bayes.interrupts import sample_until_interrupted
 from pmnlme.bayes.names import level_names
 from pmnlme.bayes.options import Options
 from pmnlme.bayes.processes import worthwhile_cores
-from pmnlme.bayes.sampler.sweep import Sweep
 from pmnlme.bayes.sampler.sweep_step import SweepStep
 from pmnlme.bayes.sampler.target import Target
+from pmnlme.bayes.sampler.tuning import tune
 from pmnlme.bayes.specification import Specification
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
@@ -48,16 +48,15 @@ class SweepRun:
         progress: Progress,
     ) -> None:
         self._spec, self._model, self._options, self._rng = spec, model, options, rng
-        sweep = Sweep(Target(spec))
-        states = sweep.tune(rng, progress)
-        self._sweeps = sweep.per_draw(options.passed["draws"] * options.passed["chains"])
-        self._step = SweepStep(model.value_vars, sweep, self._sweeps, model=model)
-        picked = np.linspace(len(states) - 1, 0, len(options.initvals)).astype(int)
-        self._points = [
-            self._start(self._step.point_at(sweep.scatter(states[at], rng)), given)
-            for at, given in zip(picked, options.initvals, strict=True)
-        ]
-        self._seconds = sweep.seconds
+        tuned, chains = tune(Target(spec), rng, progress), options.passed["chains"]
+        self._sweeps, self._seconds = (
+            tuned.per_draw(options.passed["draws"] * chains),
+            tuned.seconds,
+        )
+        burning = int(np.ceil(tuned.time / 4))
+        self._step = SweepStep(model.value_vars, tuned.sweep, self._sweeps, burning, model=model)
+        starts = zip(tuned.starts(chains, rng), options.initvals, strict=True)
+        self._points = [self._start(self._step.point_at(state), given) for state, given in starts]
 
     def first(self) -> xr.DataTree:
         """See `Run`."""

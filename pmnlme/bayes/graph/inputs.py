@@ -40,7 +40,7 @@ class Inputs:
         term, at = design.terms[number], design.columns([number])
         if term not in self._terms:
             values, name = design.by_subject(at).astype(float), self._name(term)
-            if term not in design.formulas and not self._alone(term):
+            if term in self._readers and not self._alone(term):
                 self._terms[term] = pt.constant(values)
             elif len(at) == 1:
                 self._terms[term] = pm.Data(name, values[:, 0], dims="subject")[:, None]

@@ -16,8 +16,9 @@ type Point = dict[str, Array]
 class SweepStep(BlockedStep):
     """Updates every variable of a model that was built with no transforms, by some `sweeps`.
 
-    The slab values of the candidates that are out follow their prior whatever the data, so they
-    are left at zero here, and drawn afterwards if they are wanted.
+    A draw that is to be discarded takes only `burning` sweeps. The slab values of the candidates
+    that are out follow their prior whatever the data, so they are left at zero here, and drawn
+    afterwards if they are wanted.
     """
 
     name = "sweep"
@@ -27,11 +28,11 @@ class SweepStep(BlockedStep):
         "diverging": (bool, []),
     }
 
-    def __init__(self, vars: Any, sweep: Sweep, sweeps: int, **_: Any) -> None:
+    def __init__(self, vars: Any, sweep: Sweep, sweeps: int, burning: int, **_: Any) -> None:
         self.vars, self._sweep, self.sweeps = vars, sweep, sweeps
         self._target, self._spec = sweep.target, sweep.target.spec
         population, spec = self._target.population, self._spec
-        self._burning = int(np.ceil(sweep.autocorrelation_time / 4))
+        self._burning = burning
         self._places = np.argsort(self._target.order)
         self._effects = [spec.name("phi"), *map(spec.level_variable, population.levels)]
         self._names = [each.name for each in vars]
