@@ -151,6 +151,12 @@ def test_a_model_lives_only_as_long_as_its_draws(tmp_path):
     assert alive() is None
 
 
+@pytest.mark.parametrize("cut", [{"subject": slice(None, None, -1)}, {"subject": slice(5)}])
+def test_a_slice_of_the_subjects_is_refused(cut):
+    with pytest.raises(ValueError, match="only by chain and draw"):
+        nl.predict(posterior().isel(cut))
+
+
 def test_replicates_are_censored_like_the_data():
     replicates = posterior()["posterior_predictive"]["y"]
     share = (posterior()["observed_data"]["y"] == LIMIT).mean()
@@ -285,6 +291,7 @@ def test_the_arguments_of_pm_sample_work_with_candidates(tmp_path, monkeypatch):
         {"init": "advi"},
         {"step": []},
         {"draws": 0},
+        {"drawz": 20},
     ],
 )
 def test_other_arguments_are_refused_before_sampling(options, monkeypatch):

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -39,6 +40,11 @@ def test_inclusion_probabilities_with_a_kinship_match_enumeration():
 
 def test_the_posterior_agrees_with_the_fit():
     result = fit(MODEL)
+    assert (
+        len(az.psense_summary(posterior()))
+        == len(az.summary(posterior()))
+        == len(nl.summary(result))
+    )
     for table in (nl.summary, nl.variance_shares, nl.group_effects):
         drawn, fitted = table(posterior()), table(result)
         assert drawn.index.equals(fitted.index)

@@ -10,6 +10,7 @@ import arviz as az
 import numpy as np
 import pymc as pm
 import pytest
+import xarray as xr
 from scipy import special, stats
 
 import pmnlme as nl
@@ -18,6 +19,7 @@ from benchmarks.designs import as_data, line, long_table, oral_model, oral_table
 from benchmarks.trials import linear_model as trial_model
 from benchmarks.trials import linear_trial
 from pmnlme.bayes import sampling
+from pmnlme.bayes.convergence import unconverged
 from pmnlme.bayes.graph.build import build
 from pmnlme.bayes.pilot_fit import PilotFit
 from pmnlme.bayes.sampler import kernels, moves
@@ -234,6 +236,30 @@ def test_sampling_goes_on_until_it_has_converged_or_says_that_it_has_not(monkeyp
         with pytest.warns(UserWarning, match="has not converged") as caught:
             report(idata)
         assert len(caught) == 1 and caught[0].filename == __file__
+
+
+def test_the_chains_are_separate_and_their_disagreement_is_seen():
+    curve = nl.template(a=nl.Param(3), b=nl.Param(1, random=False))(
+        lambda time, a, b: a + b**2 * time
+    )
+    model, starts = linear_model(*linear(0, n=10), curve), [{"b": -1.4}, {"b": 1.4}]
+    with pytest.warns(UserWarning, match="R-hat.*'b'"):
+        one, two = (
+            nl.sample(model, draws=200, chains=2, cores=n, initvals=starts, **QUIET) for n in (1, 2)
+        )
+    assert list(np.sign(one["posterior"]["b"].mean("draw"))) == [-1, 1]
+    assert one["posterior"].to_dataset().equals(two["posterior"].to_dataset())
+
+
+def test_an_indicator_that_mixes_slowly_calls_for_more_draws():
+    rng = np.random.default_rng(0)
+    effect = rng.standard_normal((4, 1000, 1)) * np.tile([0, 1], (4, 5)).repeat(100, 1)[..., None]
+    draws = xr.Dataset(
+        {"beta": (("chain", "draw", "effect"), effect)},
+        {"chain": range(4), "draw": range(1000), "effect": ["a, x"]},
+    )
+    idata = xr.DataTree.from_dict({"posterior": draws, "effects": xr.Dataset()})
+    assert "for 'the inclusion of beta[a, x]'" in unconverged(idata)[-1]
 
 
 def lazy(step):

@@ -38,7 +38,7 @@ def unconverged(idata: "DataTree", margin: float = 1.0) -> list[str]:
     chains, length = next(iter(rows.values())).shape
     if length < 8:
         return [f"there are only {length} draws in a chain"]
-    if "inclusion" in idata.children:
+    if "effects" in idata.children:
         rows |= {
             f"the inclusion of {k}": 1.0 * (x != 0)
             for k, x in rows.items()

@@ -1,104 +1,80 @@
-"""Take back the draws of a generated model that the user has edited or sampled with PyMC.
+"""Take back the draws of a generated model that the user has edited or sampled with PyMC."""
 
-Such draws carry the model's ``model_id`` in their ``constant_data``, which finds the model again.
-"""
-
-import zlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection
 
 import numpy as np
 import xarray as xr
 
-from pmnlme.bayes import groups
+from pmnlme.bayes import shaping
 from pmnlme.bayes.effects import sparse_names
 from pmnlme.bayes.inclusion import add_inclusion
-from pmnlme.bayes.names import DIMENSIONS, MODEL_ID
-from pmnlme.bayes.posterior import RESAMPLED, UNUSABLE, by_chain, flat, population_of, remember
+from pmnlme.bayes.names import DIMENSIONS, SAMPLE
+from pmnlme.bayes.posterior import (
+    RESAMPLED,
+    UNUSABLE,
+    by_chain,
+    flat,
+    population_of,
+    remember,
+    rows_of_summary,
+)
+from pmnlme.bayes.registry import Generated, checksum, find
 from pmnlme.bayes.specification import Specification
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
-_MOST_BYTES, _BYTES_EACH = 600e6, 5e6  # of the models that are kept, and the least that one counts
-_CHECKED = 5  # draws
+_CHECKED = 30  # the draws in which an edit is looked for
 
 
-class Generated(NamedTuple):
-    """What a PyMC model was made from, and a checksum of each of its data variables."""
+def adopt(
+    raw: xr.DataTree, asked: Collection[str] = (), random: Collection[str] | None = None
+) -> xr.DataTree:
+    """A copy laid out like a result of `sample`; or the draws themselves if they have no id.
 
-    spec: Specification
-    data: Mapping[str, int]
-
-    @property
-    def size(self) -> float:
-        """Roughly, in bytes."""
-        pools = sum(each.pool.matrix.nbytes for each in self.spec.searched.values())
-        return _BYTES_EACH + pools + 500 * self.spec.model.data.n_obs
-
-
-_GENERATED: dict[float, Generated] = {}
-
-
-def register(model_id: float, spec: Specification, data: Mapping[str, Array]) -> None:
-    """Keep a model for its draws to find, in place of the oldest if there are too many."""
-    _GENERATED.pop(model_id, None)
-    _GENERATED[model_id] = Generated(spec, {name: _checksum(x) for name, x in data.items()})
-    while len(_GENERATED) > 1 and sum(each.size for each in _GENERATED.values()) > _MOST_BYTES:
-        del _GENERATED[next(iter(_GENERATED))]
-
-
-def find(data: Mapping[Any, Any]) -> Generated | None:
-    """The model with the id among these data; None if there is no id."""
-    for name, value in data.items():
-        if str(name).rstrip("_") == MODEL_ID and np.size(value) == 1:
-            if (model_id := np.asarray(value).item()) not in _GENERATED:
-                raise ValueError(
-                    "This comes from a model that to_pymc made in another process, or long ago. "
-                    "Call to_pymc on the same Model again first."
-                )
-            return _GENERATED[model_id]
-    return None
-
-
-def adopt(raw: xr.DataTree, asked: list[str] | None = None) -> xr.DataTree:
-    """A copy laid out like a result of `sample`; or the draws themselves if they have no id."""
+    `random` names the model's random variables. If that is not known, the draws are searched for
+    signs that the random effects were replaced.
+    """
     if "quantities" in raw.attrs or "constant_data" not in raw.children:
         return raw
     if (generated := find(raw["constant_data"].data_vars)) is None:
         return raw
     spec, idata = generated.spec, _with_given(raw, generated.spec)
     draws = idata["posterior"].to_dataset()
-    idata, _ = groups.shaped(idata, spec, {j: _shrunk(draws, spec, j) for j in spec.searched})
-    groups.add_notes(idata, spec)
+    idata, _ = shaping.shaped(idata, spec, {j: _shrunk(draws, spec, j) for j in spec.searched})
+    rows = rows_of_summary(idata)
+    held = {name: x for name, x in spec.model.held_values.items() if name not in rows}
+    held |= {name: x.flat[0] for name, x in rows.items() if x.size > 1 and np.ptp(x) == 0}
+    shaping.add_notes(idata, spec, held)
     if spec.searched:
         add_inclusion(idata, spec, None)
-    if problem := _problem(raw, idata, generated):
+    problem = _other_data(raw, generated) or _other_mean(idata, spec)
+    replaced = [] if problem else _replaced(idata, spec, random)
+    if levels := [name for name in replaced if name != spec.name("phi")]:
+        problem = f"{listing(levels)} was replaced"
+    if problem:
         idata.attrs[UNUSABLE] = (
             f"This needs the curve and the data of the Model, but in the sampled model {problem}. "
             "Use pm.sample_posterior_predictive on that model."
         )
     else:
-        groups.add_variances(idata, spec)
+        shaping.add_variances(idata, spec)
         remember(idata, spec.model)
-        if _replaced_subjects(idata, spec):
-            idata.attrs[RESAMPLED] = 1
-    groups.tidy(idata, spec, asked or ())
+        idata.attrs |= {RESAMPLED: 1} if replaced else {}
+    shaping.tidy(idata, spec, asked)
     return idata
 
 
 def _with_given(raw: xr.DataTree, spec: Specification) -> xr.DataTree:
     """With the variables that ``pm.do`` or ``pm.observe`` has fixed, as constant draws."""
     idata, draws = raw.copy(), by_chain(raw["posterior"].to_dataset())
-    sample = {dim: draws[dim].to_numpy() for dim in ("chain", "draw")}
+    sample = {dim: draws[dim].to_numpy() for dim in SAMPLE}
+    scalars = {*spec.model.params, *spec.variables} - set(map(spec.name, DIMENSIONS))
     for group in filter(raw.children.__contains__, ("constant_data", "observed_data")):
-        for name in groups.library_names(spec).intersection(raw[group].data_vars) - set(draws):
+        for name in shaping.library_names(spec).intersection(raw[group].data_vars) - set(draws):
             value = raw[group][name]
-            scalar = (
-                value.size == 1
-                and name.rstrip("_") not in DIMENSIONS
-                and (name in spec.model.params or name in spec.variables)
+            draws[name] = (value.squeeze(drop=True) if name in scalars else value).expand_dims(
+                sample
             )
-            draws[name] = (value.squeeze(drop=True) if scalar else value).expand_dims(sample)
     idata["posterior"] = draws
     return idata
 
@@ -110,70 +86,72 @@ def _shrunk(draws: xr.Dataset, spec: Specification, j: int) -> bool:
         return False
     if included not in draws or beta not in draws:
         return True
-    return bool(
-        (
-            (flat(draws, beta) != 0)
-            & (flat(draws, included)[:, spec.searched[j].pool.design.term_of] == 0)
-        ).any()
-    )
+    out = flat(draws, included)[:, spec.searched[j].pool.design.term_of] == 0
+    return bool((flat(draws, beta)[out] != 0).any())
 
 
-def _problem(raw: xr.DataTree, idata: xr.DataTree, generated: Generated) -> str:
-    """Why the `Model` no longer describes these draws, if so."""
-    spec, posterior = generated.spec, idata["posterior"].to_dataset()
-    held = {
-        k: x
-        for name in ("constant_data", "observed_data")
-        if name in raw.children
-        for k, x in raw[name].data_vars.items()
-    }
-    if changed := [
-        k
-        for k, x in generated.data.items()
-        if k in posterior or (k in held and _checksum(held[k]) != x)
-    ]:
-        return f"the data {listing(changed)} were changed"
-    needed = [*list(spec.variables)[: spec.population.n_typical], *spec.vectors]
-    needed += [spec.name("phi")] * bool(len(spec.population.random))
-    needed += [spec.level_effects(term) for term in spec.population.levels]
+def _other_data(raw: xr.DataTree, generated: Generated) -> str:
+    """How the data differ from the `Model`'s, if they do."""
+    groups = filter(raw.children.__contains__, ("constant_data", "observed_data"))
+    held = {name: each for group in groups for name, each in raw[group].data_vars.items()}
+    y = generated.spec.name("y")
+    if "observed_data" not in raw.children or y not in raw["observed_data"]:
+        return f"{y} is no longer observed"
+    changed = [
+        "response" if name == y else name
+        for name, expected in generated.data.items()
+        if name in raw["posterior"] or (name in held and checksum(held[name]) != expected)
+    ]
+    return f"{listing(dict.fromkeys(changed))} was changed" if changed else ""
+
+
+def _other_mean(idata: xr.DataTree, spec: Specification) -> str:
+    """Why the draws do not give the subjects' means as the `Model` does, if so."""
+    population, posterior = spec.population, idata["posterior"].to_dataset()
+    needed = [*list(spec.variables)[: population.n_typical], *spec.vectors]
+    needed += [spec.name("phi")] * bool(len(population.random))
+    needed += map(spec.level_effects, population.levels)
     if missing := [name for name in needed if name not in posterior]:
         return f"{listing(missing)} was removed or not stored"
-    if (mu := spec.name("mu")) in posterior:
-        estimates = population_of(idata, spec.model).take(slice(_CHECKED))
-        expected, found = (
-            estimates.given_groups()[..., spec.population.random],
-            flat(posterior, mu)[:_CHECKED],
-        )
-        scale = np.abs(expected).max(axis=(0, 1)) + np.abs(
-            estimates.typical[:, spec.population.random]
-        ).max(axis=0)
-        if (
-            np.abs(expected - found.reshape(len(found), -1, len(scale))) > 1e-6 * scale + 1e-12
-        ).any():
-            return f"{mu} was replaced"
-    return ""
+    if (mu := spec.name("mu")) not in posterior:
+        return ""
+    estimates = population_of(idata, spec.model).take(slice(_CHECKED))
+    expected = estimates.given_groups()[..., population.random]
+    found = flat(posterior, mu)[:_CHECKED].reshape(len(expected), -1, expected.shape[2])
+    scale = np.abs(expected) + np.abs(estimates.typical[:, None, population.random])
+    return f"{mu} was replaced" if (np.abs(expected - found) > 1e-6 * scale + 1e-9).any() else ""
 
 
-def _replaced_subjects(idata: xr.DataTree, spec: Specification) -> bool:
-    """Whether some variable of the user's is the subjects' values, up to their mean and scale."""
-    draws, random = idata["posterior"].to_dataset(), spec.population.random
-    if not len(random) or (count := len(spec.population.design)) < 4:
-        return False
-    phi = flat(draws, spec.name("phi"))[0]
-    own = np.hstack(
-        [phi, phi - population_of(idata, spec.model).take(slice(1)).given_groups()[0][:, random]]
+def _replaced(idata: xr.DataTree, spec: Specification, random: Collection[str] | None) -> list[str]:
+    """The random effects that have a distribution of the user's."""
+    population, draws = (
+        spec.population,
+        idata["posterior"].to_dataset().isel(chain=[0], draw=slice(_CHECKED)),
     )
-    for name in set(map(str, draws.data_vars)) - groups.library_names(spec):
-        if count in (values := flat(draws, name)[0]).shape and values.dtype.kind == "f":
-            columns = np.moveaxis(values, values.shape.index(count), 0).reshape(count, -1)
-            with np.errstate(all="ignore"):
-                if (
-                    np.abs(np.corrcoef(own.T, columns.T)[: own.shape[1], own.shape[1] :])
-                    > 1 - 1e-10
-                ).any():
-                    return True
-    return False
+    values = {name: flat(draws, name) for name in map(spec.level_effects, population.levels)}
+    if len(population.random):
+        phi, estimates = flat(draws, spec.name("phi")), population_of(idata, spec.model)
+        mean = estimates.take(slice(len(phi))).given_groups()[..., population.random]
+        values[spec.name("phi")] = np.dstack([phi, phi - mean])
+    if random is not None:
+        free = {spec.level_effects(x): spec.level_variable(x) for x in population.levels}
+        return [
+            name
+            for name in values
+            if free.get(name, name) not in random and np.ptp(values[name], axis=0).any()
+        ]
+    others = [flat(draws, str(name)) for name in draws if name not in shaping.library_names(spec)]
+    return [name for name, own in values.items() if any(_makes(each, own) for each in others)]
 
 
-def _checksum(values: Any) -> int:
-    return zlib.crc32(np.ascontiguousarray(values, dtype=np.float32).data)
+def _makes(variable: Array, effects: Array) -> bool:
+    """Whether a column of `effects` (draw, row, column) is one of a variable's, or a multiple."""
+    if (count := effects.shape[1]) not in variable.shape[1:]:
+        return False
+    columns = np.moveaxis(variable, 1 + variable.shape[1:].index(count), 1).reshape(
+        len(effects) * count, 1, -1
+    )
+    own = effects.reshape(len(columns), -1, 1)
+    both_signs = (own > 0).any(axis=0) & (own < 0).any(axis=0)
+    alike = np.isclose(own, columns).all(axis=0) | (both_signs & (own * columns > 0).all(axis=0))
+    return bool(alike.any())

@@ -7,10 +7,10 @@ import xarray as xr
 from scipy.sparse import csr_array, hstack
 
 from pmnlme.bayes.counts import OFTEN
+from pmnlme.bayes.names import SAMPLE
 from pmnlme.bayes.specification import Specification
 from pmnlme.runtime.arrays import Array
 
-_SAMPLE = ("chain", "draw")
 _MOST_DENSE = 2_100_000  # values of a parameter's candidates, over all the draws, kept for PyMC
 
 
@@ -70,10 +70,10 @@ def effects_group(
     }
     return xr.Dataset(
         {
-            key: ((*_SAMPLE, "slot"), x.reshape(shape))
+            key: ((*SAMPLE, "slot"), x.reshape(shape))
             for key, x in (("which", which), ("value", value))
         },
-        {dim: draws[dim].to_numpy() for dim in _SAMPLE}
+        {dim: draws[dim].to_numpy() for dim in SAMPLE}
         | coords
         | {"shrunk": ("visited", table[:, 3].astype(np.int8))},
     )
@@ -114,7 +114,7 @@ def with_rows(
         )
     if not labels:
         return draws
-    beta = (*_SAMPLE, "effect"), values
+    beta = (*SAMPLE, "effect"), values
     return (
         draws.drop_vars(name, errors="ignore")
         .assign({name: beta})
@@ -154,7 +154,7 @@ def with_dense(
         labels = {terms: pool.design.terms, columns: pool.design.labels}
         for name, (dim, each) in zip(names, found, strict=True):
             if name in wanted:
-                draws = draws.assign({name: ((*_SAMPLE, dim), each)}).assign_coords(
+                draws = draws.assign({name: ((*SAMPLE, dim), each)}).assign_coords(
                     {dim: labels[dim].to_numpy(object)}
                 )
     return draws

@@ -63,7 +63,10 @@ class Visits:
             information = precision[:, at, None, None, None] * gram
             own = score[:, columns] + np.einsum("stwv,stv->stw", information, beta[:, columns])
             odds[:, terms] += log_bayes_factors(information, own, given.slab)
-        return expit(odds)
+        # The samplers admit no more columns than there are units.
+        widths = pool.design.widths
+        fits = included | ((included @ widths)[:, None] + widths <= pool.matrix.shape[1])
+        return expit(odds) * fits
 
     @cached_property
     def _grams(self) -> list[tuple[Array, Array, Array]]:

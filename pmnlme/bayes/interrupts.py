@@ -4,7 +4,6 @@ The samplers swallow it. nutpie then pads its shorter chains with NaN. PyMC goes
 chain if it runs them in turn, and complains of too few samples if it was still tuning.
 """
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -52,11 +51,6 @@ def sample_until_interrupted(
     if not length:
         raise KeyboardInterrupt
     if (len(kept), length) != (chains, draws):
-        warnings.warn(
-            f"Sampling was interrupted. The result holds {length} draws from {len(kept)} of the "
-            f"{chains} chains.",
-            stacklevel=6,
-        )
         idata.attrs[INTERRUPTED] = 1
         for name, group in list(idata.children.items()):
             part = {"chain": kept} | ({} if name.startswith("warmup") else {"draw": slice(length)})

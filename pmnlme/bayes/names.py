@@ -12,6 +12,7 @@ DIMENSIONS = {
     "level_corr": "level_pair",
 }
 MODEL_ID = "model_id"
+SAMPLE = ("chain", "draw")
 
 
 def variable_name(wanted: str, taken: Container[str]) -> str:

@@ -12,10 +12,14 @@ from pmnlme.runtime.pytensor_internals import is_jitted
 
 _INSTEAD = "For that, call pm.sample on to_pymc(model)."
 _DRAWS = 1000
-# The arguments that mean the same to every step method. Any other is meant for NUTS.
+# The arguments that mean the same to every step method, and those that ask for NUTS.
 _GENERAL = {
     *("draws", "tune", "chains", "cores", "blas_cores", "mp_ctx", "callback"),
     *("progressbar", "progressbar_theme", "quiet", "discard_tuned_samples", "keep_warning_stat"),
+}
+_NUTS = {
+    *("target_accept", "max_treedepth", "nuts", "nuts_sampler", "nuts_sampler_kwargs"),
+    *("init", "n_init", "jitter_max_retries", "backend", "compile_kwargs"),
 }
 
 
@@ -70,6 +74,8 @@ class Options:
             passed["discard_tuned_samples"] = False
         stored.pop("log_prior", None)  # it is always stored
         transformed = not candidates and stored.pop("include_transformed", False)
+        if unknown := set(passed) - _GENERAL - _NUTS:
+            raise ValueError(f"sample has no argument {listing(sorted(unknown))}.")
         if nuts := edited or transformed or not _GENERAL.issuperset(passed):
             passed = _for_nuts(passed, by_chain, candidates)
             if transformed and passed["nuts_sampler"] == "nutpie":

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array, hstack
 
-from pmnlme.bayes.names import DIMENSIONS, level_names, variable_name
+from pmnlme.bayes.names import DIMENSIONS, SAMPLE, level_names, variable_name
 from pmnlme.model.estimates import Estimates
 from pmnlme.model.model import Detached, Model
+from pmnlme.population.population_model import PopulationModel
 from pmnlme.runtime.arrays import Array
 
 if TYPE_CHECKING:
@@ -21,7 +22,6 @@ MODEL = "model_token"  # the attribute of a posterior that holds its model
 UNUSABLE = "edit_not_followed"  # the attribute that says why an edited posterior has no model
 RESAMPLED = "subjects_resampled"  # that of one whose subjects have a distribution of the user's
 HIDDEN = "pmnlme_hidden"  # that of a variable which ArviZ shows only if it is named
-_SAMPLE = ("chain", "draw")
 
 
 class _Holder(str):
@@ -87,7 +87,7 @@ def quantities(idata: "DataTree") -> list[str]:
     scalars = [
         str(name)
         for name, values in variables.items()
-        if set(values.dims) <= set(_SAMPLE) and not str(name).startswith("mu_")
+        if set(values.dims) <= set(SAMPLE) and not str(name).startswith("mu_")
     ]
     return list(dict.fromkeys([*scalars, *filter(variables.__contains__, DIMENSIONS)]))
 
@@ -119,17 +119,17 @@ def levels_of(idata: "DataTree") -> dict[str, str]:
     return {level: by_dims[level_names(level)] for level in levels}
 
 
-def by_chain(group: "Dataset", dims: tuple[str, ...] = _SAMPLE) -> "Dataset":
+def by_chain(group: "Dataset", dims: tuple[str, ...] = SAMPLE) -> "Dataset":
     """With these dimensions first, even those that picking one chain or draw has removed."""
     return group.expand_dims([dim for dim in dims if dim not in group.dims]).transpose(*dims, ...)
 
 
 def draws_of(
-    idata: "DataTree", group: str = "posterior", dims: tuple[str, ...] = _SAMPLE
+    idata: "DataTree", group: str = "posterior", dims: tuple[str, ...] = SAMPLE
 ) -> "Dataset":
     """A group at the chains and draws that the posterior has, however that was sliced."""
     posterior = by_chain(idata["posterior"].to_dataset())
-    if not all(posterior.sizes[dim] for dim in _SAMPLE):
+    if not all(posterior.sizes[dim] for dim in SAMPLE):
         raise ValueError("This posterior has no draws.")
     for name in quantities(idata):
         if (missing := np.isnan(posterior[name].to_numpy())).any():
@@ -155,7 +155,7 @@ def draws_of(
 def same_draws(one: "Dataset", other: "Dataset") -> bool:
     """Whether two groups hold the same chains and draws, in any order."""
     one, other = by_chain(one), by_chain(other)
-    return all(np.array_equal(np.sort(one[dim]), np.sort(other[dim])) for dim in _SAMPLE)
+    return all(np.array_equal(np.sort(one[dim]), np.sort(other[dim])) for dim in SAMPLE)
 
 
 def flat(draws: "Dataset", name: str) -> Array:
@@ -168,6 +168,7 @@ def population_of(idata: "DataTree", model: Model) -> Estimates:
     """One set of population parameters for each draw."""
     population, posterior = model.population(), draws_of(idata)
     count = posterior.sizes["chain"] * posterior.sizes["draw"]
+    _check_labels(posterior, model, population)
 
     def draws(name: str) -> Array:
         return flat(posterior, variable_name(name, model.params))
@@ -204,6 +205,27 @@ def population_of(idata: "DataTree", model: Model) -> Estimates:
         return found
     own = [phi - mean for _, mean, phi in subject_draws(idata, found)]
     return replace(found, subject_effects=np.concatenate(own))
+
+
+def _check_labels(posterior: "Dataset", model: Model, population: PopulationModel) -> None:
+    """The draws are read by position, so no other dimension than chain and draw may be sliced."""
+    expected: dict[str, Any] = {
+        "subject": model.data.subjects,
+        "effect": [", ".join(x) for x in population.effects],
+    }
+    for each in population.quantities[len(population.owner) :]:
+        dim = DIMENSIONS["level_" * bool(each.level) + each.kind]
+        expected.setdefault(dim, []).append(each.label.partition("[")[2][:-1])
+    expected |= {level_names(x.name)[0]: x.grouping.labels for x in population.levels}
+    for dim in filter(posterior.coords.__contains__, expected):
+        found, wanted = (
+            np.atleast_1d(x).astype(str).tolist() for x in (posterior[dim], expected[dim])
+        )
+        if found[: len(wanted)] != wanted or not posterior[dim].ndim:
+            raise ValueError(
+                f"This needs the whole of the dimension {dim!r}, in its first order. Slice a "
+                "posterior only by chain and draw."
+            )
 
 
 def visited_effects(idata: "DataTree") -> csr_array:

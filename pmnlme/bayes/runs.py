@@ -1,6 +1,6 @@
 """Runs of ``pm.sample`` that can be continued: with the sweep, or with NUTS."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,9 +17,9 @@ from pmnlme.bayes.sampler.sweep_step import SweepStep
 from pmnlme.bayes.sampler.target import Target
 from pmnlme.bayes.sampler.tuning import tune
 from pmnlme.bayes.specification import Specification
+from pmnlme.bayes.trace import new_trace
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
-from pmnlme.runtime.pymc_internals import NDArray
 from pmnlme.runtime.running import Progress
 
 LOG_PRIOR = " log prior"  # ends the names of the variables that hold it
@@ -80,15 +80,7 @@ class SweepRun:
         settings.setdefault(
             "cores", worthwhile_cores(count * self._seconds, settings.get("mp_ctx"))
         )
-        stored = _Stored(self._spec, list(self._points[0]))
-        first = dict(zip(stored.names, stored(*self._points[0].values()), strict=True))
-        trace = NDArray(
-            model=self._model,
-            vars=[pt.scalar(name) for name in first],
-            fn=stored,
-            var_shapes={name: x.shape for name, x in first.items()},
-            var_dtypes={name: x.dtype for name, x in first.items()},
-        )
+        trace = new_trace(self._spec, self._model, self._points[0])
         settings |= {
             "step": self._step,
             "trace": trace,
@@ -124,35 +116,6 @@ class SweepRun:
         return draws.assign(added).assign_coords(labels)
 
 
-class _Stored:
-    """Takes a point's values to those that are stored, in which the candidates' are sparse."""
-
-    def __init__(self, spec: Specification, names: Sequence[str]) -> None:
-        self._pools: list[Any] = [
-            (x.pool, *map(names.index, spec.candidate_names(j)[:2]))
-            for j, x in spec.searched.items()
-        ]
-        self._kept = [
-            at for at in range(len(names)) if all(at not in each[1:] for each in self._pools)
-        ]
-        self.names = [
-            *(names[at] for at in self._kept),
-            *(x for j in spec.searched for x in sparse_names(spec, j)),
-        ]
-
-    def __call__(self, *values: Array) -> list[Array]:
-        found = [values[at] for at in self._kept]
-        for pool, included, slab in self._pools:
-            at, room = (
-                pool.design.columns(np.flatnonzero(values[included] != 0)),
-                min(pool.matrix.shape),
-            )
-            which, effects = np.full(room, -1, np.int32), np.zeros(room)
-            which[: len(at)], effects[: len(at)] = at, values[slab][at] / pool.spread[at]
-            found += [which, effects]
-        return found
-
-
 class NutsRun:
     """The steps that PyMC assigns: NUTS, and `SpikeSlabStep` for any candidates."""
 
@@ -173,7 +136,12 @@ class NutsRun:
                 pm.Deterministic(value, pt.zeros(room)[: at.size].set(beta[at]))
                 shown, dense = [*shown, which, value], dense | set(spec.candidate_names(j))
             effects = {spec.name("phi"), *map(spec.level_variable, spec.population.levels), *dense}
-            for each in [x for x in model.free_RVs if x.name not in effects]:
+            rows = {"subject", *(level_names(x.name)[0] for x in spec.population.levels)}
+            for each in list(model.free_RVs):
+                if each.name in effects or rows.intersection(
+                    model.named_vars_to_dims.get(each.name, ())
+                ):
+                    continue
                 logp, at = pm.logp(each, each, warn_rvs=False).sum(), spec.variables.get(each.name)
                 if (
                     (param := spec.model.params.get(each.name))
@@ -198,7 +166,20 @@ class NutsRun:
         """See `Run`. NUTS is tuned afresh."""
         settings = self._settings | {"draws": draws * thinning, "discard_tuned_samples": True}
         idata = sample_until_interrupted(self._model, self._rng, settings)[0]
-        return idata.isel(draw=slice(None, None, thinning), missing_dims="ignore")
+        for group in ("posterior", "sample_stats"):
+            idata[group] = thinned(idata[group].to_dataset(), thinning)
+        return idata
+
+
+def thinned(group: xr.Dataset, step: int) -> xr.Dataset:
+    """Every `step`-th draw, marked as diverging if it or any that was dropped before it did."""
+    kept = group.isel(draw=slice(step - 1, None, step))
+    if "diverging" in group:
+        flags = group["diverging"].to_numpy()[:, : kept.sizes["draw"] * step]
+        kept["diverging"] = kept["diverging"].copy(
+            data=flags.reshape(len(flags), -1, step).any(axis=2)
+        )
+    return kept
 
 
 def searches(model: pm.Model, spec: Specification, param: int) -> bool:

@@ -37,13 +37,16 @@ def to_pymc(model: Model, *, adjust: bool = True, min_carriers: int | None = Non
     adjust, min_carriers
         As for `select`, whose search decides what is added to a model with candidates.
     """
-    from pmnlme.bayes.edited import register
     from pmnlme.bayes.graph.build import build
+    from pmnlme.bayes.registry import register
 
     with running() as progress:
         spec = _specify(model, adjust, min_carriers, progress)
         params = [(name, each.transform, each.bounds) for name, each in model.params.items()]
-        model_id = float(int(digest(model, params, adjust, min_carriers)[:12], 16))
+        inclusion = [
+            (x.inclusion.a, x.inclusion.b, x.inclusion.log_odds) for x in spec.searched.values()
+        ]
+        model_id = float(int(digest(model, params, inclusion, adjust, min_carriers)[:12], 16))
         generated = build(spec, transformed=True, model_id=model_id)
     data = {each.name: each.get_value(borrow=True) for each in generated.data_vars}
     register(model_id, spec, data | {spec.name("y"): model.rows.response})
@@ -129,7 +132,7 @@ def sample(
             spec, generated = specification_of(model), model.copy()
             searched = any(searches(generated, spec, j) for j in spec.searched)
             chosen = Options.read(settings, log_likelihood, searched, edited)
-        sampling.check_names(generated, spec, chosen)
+        sampling.check_options(generated, spec, chosen)
         run: Run = (
             NutsRun(spec, generated, chosen, rng)
             if chosen.nuts
@@ -138,8 +141,9 @@ def sample(
     with running():
         shrunk = {j: not searches(generated, spec, j) for j in spec.searched}
         raw = sampling.until_converged(run, spec, chosen, shrunk)
+    random = [each.name for each in generated.basic_RVs] if edited else None
     with running(shown) as progress:
-        idata = sampling.finish(raw, spec, chosen, edited, posterior_predictive, rng, progress)
+        idata = sampling.finish(raw, spec, chosen, random, posterior_predictive, rng, progress)
         if not chosen.check:
             idata.attrs[UNCHECKED] = 1
         warn_if_unconverged(idata, stacklevel=2)
@@ -148,7 +152,7 @@ def sample(
 
 def specification_of(generated: Any) -> "Specification":
     """What a model from `to_pymc` was made from, however it has been edited since."""
-    from pmnlme.bayes.edited import find
+    from pmnlme.bayes.registry import find
 
     data = {
         x.name: x.get_value(borrow=True)

@@ -56,8 +56,8 @@ def variance_shares(result: Any) -> pd.DataFrame:
     if not levels_of(result):
         raise ValueError(_NONE)
     posterior = draws_of(result)
-    (name,) = (str(x) for x, values in posterior.data_vars.items() if "component" in values.dims)
-    labels = [tuple(each.split(" | ", 1)) for each in posterior["component"].to_numpy()]
+    (name,) = (str(x) for x, values in posterior.data_vars.items() if "variance_of" in values.dims)
+    labels = [tuple(each.split(" | ", 1)) for each in posterior["variance_of"].to_numpy()]
     index = pd.MultiIndex.from_tuples(labels, names=["param", "level"])
     variances = flat(posterior, name)
     return describe_draws(shares(index, variances), index).assign(variance=variances.mean(axis=0))

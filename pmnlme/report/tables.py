@@ -80,10 +80,13 @@ def inclusion_probabilities(result: Any) -> pd.Series:
         }
         if counted:
             return pd.concat(counted, names=["param", "covariate"]).rename(POSTERIOR_KIND)
+    if is_posterior(result) and "effects" in result.children:
+        raise ValueError(
+            "A prior in place of the spike and slab, such as a horseshoe, has no exact zeros and "
+            "gives no inclusion probabilities; see the effects in summary."
+        )
     raise ValueError(
-        "Inclusion probabilities come from select, scan or sample, on a model with candidates. "
-        "A prior in place of the spike and slab, such as a horseshoe, has no exact zeros and so "
-        "gives none; see the effects in summary."
+        "Inclusion probabilities come from select, scan or sample, on a model with candidates."
     )
 
 

@@ -10,7 +10,7 @@ from arviz_base import convert_to_dataset, extract, utils
 
 @cache
 def leave_out_unless_named(mark: str) -> None:
-    """Make ``az.summary`` and ArviZ's plots skip the variables with this attribute, unless named.
+    """Make ArviZ's summaries and plots skip the variables with this attribute, unless named.
 
     PyMC needs every variable in the posterior group, where ArviZ shows them all. It has no setting
     for that, so the two functions through which those pick their variables are wrapped. Other data
@@ -23,13 +23,16 @@ def leave_out_unless_named(mark: str) -> None:
         unmarked = [name for name, each in variables.items() if mark not in each.attrs]
         return unmarked if var_names is None and 0 < len(unmarked) < len(variables) else var_names
 
-    def for_summary(data: Any, *, var_names: Any, group: str, **options: Any) -> Any:
+    def for_tables(
+        data: Any, *, var_names: Any = None, group: str = "posterior", **options: Any
+    ) -> Any:
         names = shown(var_names, convert_to_dataset(data, group=group))
         return extract(data, var_names=names, group=group, **options)
 
     def for_plots(var_names: Any, data: Any, *args: Any, **options: Any) -> Any:
         return resolve(shown(var_names, data), data, *args, **options)
 
-    vars(import_module("arviz_stats.summary"))["extract"] = for_summary
+    for name in ("summary", "psense"):
+        vars(import_module(f"arviz_stats.{name}"))["extract"] = for_tables
     # The plots are slow to import. If that is yet to come, they take the wrapper from its source.
     vars(sys.modules.get("arviz_plots.plots.utils", utils))["_var_names"] = for_plots

@@ -26,7 +26,7 @@ from pmnlme.runtime.messages import listing
 from pmnlme.runtime.pytensor_internals import independent_copy
 
 _DIMENSIONS = {"subject", "obs", "param", "effect", "stated_effect", "pair", "chain", "draw"}
-_LEVEL_DIMENSIONS = {"level_param", "level_pair", "component"}
+_LEVEL_DIMENSIONS = {"level_param", "level_pair", "variance_of"}
 _DENSE = 250_000  # the most values of candidates that are all multiplied, whether in or not
 
 

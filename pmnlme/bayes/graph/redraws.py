@@ -1,13 +1,14 @@
 """Stop PyMC from mixing draws of a posterior with candidates' effects from their prior.
 
-`sample` keeps the effects sparse, outside the posterior group, and PyMC's predictive sampling
-draws from the prior whatever it does not find there. Such a function can be recognised as it is
-compiled: it draws the effects, yet takes some of the model's other variables as inputs. PyMC has
-no hook for that which survives ``pm.do``, so PyTensor's is used, once a model has candidates.
+`sample` keeps many candidates' effects sparse, outside the posterior group, and PyMC's predictive
+sampling draws from the prior whatever it does not find there. Such a function can be recognised as
+it is compiled: it draws the effects, yet takes some of the model's other variables as inputs. PyMC
+has no hook for that which survives ``pm.do``, so PyTensor's is used, once a model has candidates.
 """
 
 from typing import Any
 
+from pytensor.compile import SharedVariable
 from pytensor.raise_op import CheckAndRaise
 
 from pmnlme.runtime.pytensor_internals import before_compiling
@@ -29,7 +30,7 @@ def guard_redraws(model: Any) -> None:
 
 
 def _refuse_redraws(fgraph: Any) -> None:
-    given = {each.name for each in fgraph.inputs}
+    given = {each.name for each in fgraph.inputs if not isinstance(each, SharedVariable)}
     for node in fgraph.apply_nodes:
         others, refusal = getattr(node.op, "guard", (frozenset(), None))
         if refusal is not None and given & others:

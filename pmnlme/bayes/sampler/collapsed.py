@@ -151,8 +151,10 @@ class Collapsed:
         """The running sum of the odds of each term or pair, in any unit; and their total's log."""
         if (key := (paired, tuple(support))) not in self._cumulative:
             odds = self.pair_log_odds(support) if paired else self.log_odds(support)
-            cumulative = np.exp(odds - (peak := odds.max())).cumsum()
-            self._cumulative[key] = cumulative, peak + np.log(cumulative[-1])
+            if math.isfinite(total := odds.max()):
+                odds = np.exp(odds - total).cumsum()
+                total += math.log(odds[-1])
+            self._cumulative[key] = odds, total
         return self._cumulative[key]
 
     def _both(self, support: list[int], first: Array, second: Array, between: Array) -> Array:

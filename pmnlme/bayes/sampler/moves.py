@@ -211,7 +211,7 @@ class Centred:
         for number, (own, layout) in enumerate(self._target.terms):
             variances, freedom = self._variances.copy(), self._target.freedom[number]
             normal, chi = (
-                self._rng.standard_normal(layout[4].shape),
+                self._rng.standard_normal(self._chols[number].shape),
                 np.array([*map(self._rng.chisquare, freedom)]),
             )
             variances[own], chol, effects, fall = kernels.propose_covariance(

@@ -9,13 +9,12 @@ from pytensor.graph import ancestors, graph_replace
 
 from pmnlme.bayes.sampler.sites import normal_priors
 from pmnlme.bayes.sampler.support import SupportProposal
+from pmnlme.bayes.sampler.sweep_step import Point
 from pmnlme.bayes.specification import Specification
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.pymc_internals import STEP_METHODS, BlockedStep, Competence
 
 _SCAN_AT = range(80, 480, 20)  # the tuning steps that look for pairs
-
-type Point = dict[str, Array]
 
 
 class SpikeSlabStep(BlockedStep):
@@ -125,13 +124,11 @@ class _Update:
                 each.name in sources for each in above if each.name in free
             )
 
-        # A coefficient that an edit has fixed or replaced stays out of the move, and so do all
-        # if the move would change it, or the typical value that they are centred on.
+        # Only coefficients that are still free variables move, and none without the typical value.
         searched, own = spec.searched[j], population.where("typical", "beta", on=[j])
-        holders = {
-            int(at): name for name, each in spec.variables.items() for at in np.atleast_1d(each)
-        }
-        usable = [holders[at] in free and self._drives(model, holders[at], at) for at in own]
+        holders = {at: name for name, at in spec.variables.items() if isinstance(at, int)}
+        holders |= dict.fromkeys(population.where("beta").tolist(), spec.name("beta"))
+        usable = [holders[at] in free for at in own]
         self._typical = [at for at in own if at < population.n_typical]
         if self._typical and not usable[0]:
             searched, usable = searched._replace(pool=searched.pool.uncentred()), [False] * len(own)
@@ -141,17 +138,12 @@ class _Update:
         sources = [*self._changed, *self._names[:2]]
         self._can_hold = self._phi in self.reads and not reaches(self._phi, sources)
         self._follows = [name for name in (self._phi, *self._levels) if name in free]
-        others = set(self.reads) - {self._phi, self._names[2], *self._changed, spec.name("beta")}
+        others = set(self.reads) - {self._phi, self._names[2], *self._changed}
         if tied := sorted(name for name in others if reaches(name, [*sources, *self._follows])):
             raise ValueError(
                 f"The spike-and-slab step cannot move the candidates of {population.names[j]}, as "
                 f"{', '.join(tied)} has been made a function of what moves with them."
             )
-
-    def _drives(self, model: Any, name: str, at: int) -> bool:
-        """Whether a coefficient's variable is still the one that the mean reads."""
-        beta = self._spec.name("beta")
-        return at < self._spec.population.n_typical or model[name] in ancestors([model[beta]])
 
     def propose(
         self, values: Mapping[str, Array], rng: np.random.Generator, scan: bool
@@ -168,7 +160,10 @@ class _Update:
         chosen, chols = searched.sparse(included, slab), spec.factors(working)
         mean = population.mean(population.standardise(working[:count]))
         for j, each in spec.searched.items():
+            # The move must see its own effects as it makes them, whatever an edit does with them.
             beta = values[spec.candidate_names(j)[2]]
+            if j == move.param:
+                beta = included[each.pool.design.term_of] * slab / each.pool.spread
             mean[:, j] += each.pool.design.by_subject(np.flatnonzero(beta)) @ beta[beta != 0]
         shift, omega = (
             spec.shift([values[name] for name in self._levels]),

@@ -8,6 +8,7 @@ variance or a coefficient moves, all that lies below it follows as far as its da
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -165,17 +166,19 @@ class Target:
 
         self.counts = [len(population.design), *(x.grouping.rank for x in population.levels)]
         variances = np.flatnonzero(population.estimated)[len(population.owner) :]
-        self.n_variances, self.terms = len(variances), list[tuple[slice, tuple[Array, ...]]]()
-        for term, at in population.parts(np.arange(population.size)):
-            start = self.terms[-1][0].stop if self.terms else 0
-            own = slice(start, start + int(population.estimated[at].sum()))
-            self.terms.append((own, tuple(Layout.of(spec, term, at, self.counts[len(self.terms)]))))
+        parts = zip(population.parts(np.arange(population.size)), self.counts, strict=True)
+        layouts = [Layout.of(spec, term, at, count) for (term, at), count in parts]
+        noise = [np.append(x.noise[x.held == 0], np.zeros(len(x.rows))) for x in layouts]
+        ends, self.n_variances = np.cumsum([0, *map(len, noise)]).tolist(), len(variances)
+        # Each term's place in x, and its layout as the plain tuple that Numba is quickest to read.
+        self.terms = [
+            (slice(*own), tuple(x)) for own, x in zip(pairwise(ends), layouts, strict=True)
+        ]
         # Those of the diagonal of each term's Bartlett factor.
         self.freedom = [
-            (count - np.triu(layout[4], 1).sum(axis=1)).astype(float).tolist()
-            for count, (_, layout) in zip(self.counts, self.terms, strict=True)
+            (count - np.triu(x.free, 1).sum(axis=1)).astype(float).tolist()
+            for count, x in zip(self.counts, layouts, strict=True)
         ]
-        noise = [np.append(x[6][x[0] == 0], np.zeros(len(x[2]))) for _, x in self.terms]
         self.omegas = np.flatnonzero(np.concatenate(noise))  # their places in x
         self.stated = (
             StatedPriors(spec, variances, np.concatenate(noise), self.order)

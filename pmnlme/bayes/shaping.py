@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 
 from pmnlme.bayes import likelihoods
 from pmnlme.bayes.effects import effects_group, often_in, take_effects, with_rows
-from pmnlme.bayes.names import DIMENSIONS
+from pmnlme.bayes.names import DIMENSIONS, SAMPLE
 from pmnlme.bayes.posterior import HIDDEN, by_chain, population_of, subjects_first
 from pmnlme.bayes.specification import Specification
 from pmnlme.likelihood.level_estimates import components
@@ -19,7 +19,6 @@ from pmnlme.runtime.running import Progress
 from pmnlme.selection.result import describe_adjustments
 
 DRAWN = ("posterior", "warmup_posterior")
-_SAMPLE = ("chain", "draw")
 _MOST_CONSTANT = 500_000  # values of the candidates that are kept with the draws
 
 
@@ -40,7 +39,7 @@ def shaped(
         for name, at in spec.variables.items():
             if isinstance(at, int) and at < len(spec.far) and spec.far[at] and name in draws:
                 label = spec.population.labels[at]
-                draws[label] = _SAMPLE, spec.model.params[label].natural(draws[name].to_numpy())
+                draws[label] = SAMPLE, spec.model.params[label].natural(draws[name].to_numpy())
         idata[group] = subjects_first(with_rows(draws, spec, own, shown) if own else draws)
     model, posterior = spec.model, idata["posterior"]
     names = [*model.template.params, *map(spec.name, DIMENSIONS), *model.observation.params]
@@ -60,7 +59,7 @@ def library_names(spec: Specification) -> set[str]:
     return names.union(*map(spec.candidate_names, spec.searched))
 
 
-def add_notes(idata: xr.DataTree, spec: Specification) -> None:
+def add_notes(idata: xr.DataTree, spec: Specification, held: Mapping[str, float]) -> None:
     """What was added to the model, set aside or held."""
     if added := describe_adjustments(spec.pilot.adjustments):
         idata.attrs["adjustments"] = "\n".join(added)
@@ -69,7 +68,7 @@ def add_notes(idata: xr.DataTree, spec: Specification) -> None:
             {"reason": ("covariate", np.array(list(reasons.values()), object))},
             {"covariate": np.array(list(reasons), object)},
         )
-    if held := spec.model.held_values:
+    if held:
         idata["held"] = xr.Dataset(
             {"value": ("quantity", np.array(list(held.values()), float))},
             {"quantity": np.array(list(held), object)},
@@ -85,11 +84,11 @@ def add_variances(idata: xr.DataTree, spec: Specification) -> None:
     omegas = np.hstack([np.linalg.norm(x[:, term.random], axis=2) for term, x in chols])
     index, values = components(spec.population, omegas)
     own = (
-        (*_SAMPLE, "component"),
+        (*SAMPLE, "variance_of"),
         values.reshape(posterior.sizes["chain"], posterior.sizes["draw"], -1),
     )
     posterior = posterior.assign({spec.name("variance"): own})
-    idata["posterior"] = posterior.assign_coords(component=list(map(" | ".join, index)))
+    idata["posterior"] = posterior.assign_coords(variance_of=list(map(" | ".join, index)))
 
 
 def add_checks(
@@ -126,7 +125,7 @@ def log_prior_group(
         at_zero[..., j] = -(own @ spec.searched[j].pool.centre).reshape(shape)
     found = spec.log_priors(spec.read(values, shape), at_zero)
     return xr.Dataset(
-        {k: (_SAMPLE, x) for k, x in found.items()}, {x: draws[x].to_numpy() for x in _SAMPLE}
+        {k: (SAMPLE, x) for k, x in found.items()}, {x: draws[x].to_numpy() for x in SAMPLE}
     )
 
 
@@ -136,7 +135,10 @@ def tidy(idata: xr.DataTree, spec: Specification, asked: Collection[str]) -> Non
     The others stay, as PyMC needs them to predict, but for what is large and can be made again.
     """
     leave_out_unless_named(HIDDEN)
-    hidden = library_names(spec) - {*idata.attrs["quantities"].split("\n"), *asked}
+    hidden = {*library_names(spec), *[spec.name("variance")] * bool(spec.model.levels)} - {
+        *idata.attrs["quantities"].split("\n"),
+        *asked,
+    }
     unwanted = hidden & {spec.name("mu"), *(spec.candidate_names(j)[2] for j in spec.searched)}
     for group in filter(idata.children.__contains__, DRAWN):
         draws: Any = idata[group].to_dataset().drop_vars(unwanted, errors="ignore").copy()
