@@ -18,12 +18,12 @@ UNCHECKED = "convergence_unchecked"  # the attribute of a posterior whose user w
 
 
 def effective_sizes(draws: Array) -> Array:
-    """For the mean of each series (series, chain, draw); 1 for a series that never moved."""
+    """The bulk ESS of each series (series, chain, draw); 1 for a series that never moved."""
     from arviz_stats.base import array_stats
 
     found = np.ones(len(draws))
     if (moved := np.ptp(draws, axis=(1, 2)) > 0).any():
-        found[moved] = array_stats.ess(draws[moved], method="mean")
+        found[moved] = array_stats.ess(draws[moved], method="bulk")
     return np.nan_to_num(found, nan=1.0)
 
 

@@ -138,23 +138,26 @@ def with_dense(
         small = np.prod(own.shape) <= _MOST_DENSE
         if not (wanted := {*names[: 2 * small], *asked}.intersection(names) - set(draws)):
             continue
-        beta, param = (
-            own.toarray().reshape(draws.sizes["chain"], draws.sizes["draw"], -1),
-            spec.population.names[j],
-        )
-        values = np.where(
-            beta != 0, beta * pool.spread, slab**0.5 * rng.standard_normal(beta.shape, np.float32)
-        )
+        entries, param = own.tocoo(), spec.population.names[j]
+        values = rng.standard_normal(own.shape, np.float32) * np.float64(slab**0.5)
+        values[entries.row, entries.col] = entries.data * pool.spread[entries.col]
+        included = np.zeros((len(values), len(pool)), np.int8)
+        included[entries.row, pool.design.term_of[entries.col]] = 1
         terms, columns = f"candidate_{param}", f"column_{param}"
         found = [
-            (terms, (beta[..., pool.design.bounds[:-1]] != 0).astype(np.int8)),
+            (terms, included),
             (columns, values),
-            (columns, beta),
+            (columns, own.toarray() if names[2] in wanted else values),
         ]
         labels = {terms: pool.design.terms, columns: pool.design.labels}
         for name, (dim, each) in zip(names, found, strict=True):
             if name in wanted:
-                draws = draws.assign({name: ((*SAMPLE, dim), each)}).assign_coords(
-                    {dim: labels[dim].to_numpy(object)}
-                )
+                draws = draws.assign(
+                    {
+                        name: (
+                            (*SAMPLE, dim),
+                            each.reshape(draws.sizes["chain"], draws.sizes["draw"], -1),
+                        )
+                    }
+                ).assign_coords({dim: labels[dim].to_numpy(object)})
     return draws

@@ -36,7 +36,7 @@ class Tuned(NamedTuple):
 
     def per_draw(self, draws: int) -> int:
         """The sweeps between two of this many draws. If they are cheap, they may be more."""
-        wanted = int(np.ceil(self.time * min(0.75, _EFFECTIVE / draws)))
+        wanted = int(np.ceil(self.time * min(1.2, _EFFECTIVE / draws)))
         return max(wanted, min(round(0.45 * self.time), 3) * _is_cheap(self.sweep.target))
 
     def starts(self, chains: int, rng: np.random.Generator) -> list[State]:
@@ -78,6 +78,7 @@ def tune(target: Target, rng: np.random.Generator, progress: Progress) -> Tuned:
     )
     sweep, (shortest, longest) = Sweep(target, tuned), _WINDOWS[_is_cheap(target)]
     length, earlier, needed = max(24, 3 * size), np.zeros((0, size)), 12
+    counted = np.zeros(2)  # the sweeps and the effective draws of the window before
     for number in count_from():
         window = _run(sweep, state, length, rng, progress)
         # The first window starts at the fit, and its first half says little.
@@ -89,10 +90,9 @@ def tune(target: Target, rng: np.random.Generator, progress: Progress) -> Tuned:
         tuned.reference = tuned.reference.fitted(path, effective) if size else reference
         tuned.walks = (1 - 1.5 * (1 + tuned.tally[1]) / (2 + tuned.tally[0])).clip(0.05, 0.4)
         tuned.tally /= 2
-        tau, before = (
-            length / effective_sizes(window.values.T[:, None]).min(initial=length),
-            tuned.careful_every,
-        )
+        last = np.array([length, effective_sizes(window.values.T[:, None]).min(initial=length)])
+        # Two windows are pooled, as one short stay in a tail would make a window look slow.
+        tau, counted, before = np.divide(*(last + counted)), last, tuned.careful_every
         if length > 300:  # a shorter window cannot tell
             needed = min(needed, 1 if tau > _SLOW else 3 if tau > _SLUGGISH else needed)
         good = min(tuned.steps["population"], 2 * tuned.steps["groups"]) >= _GOOD
