@@ -121,10 +121,11 @@ def least_ess(idata, names):
 
 
 def measure(side, job, calls):
-    """Print the first call's seconds, and those of the fastest call with its ESS."""
+    """Print the first call's seconds, and the seconds and ESS of the median later call."""
     with warnings.catch_warnings(action="ignore"):
         found = [globals()[side](job, seed) for seed in range(int(calls))]
-    best = max((each[0] for each in found), key=lambda each: each[1] / each[0])
+    later = sorted((each[0] for each in found[1:] or found), key=lambda each: each[1] / each[0])
+    best = later[len(later) // 2]
     print(json.dumps([found[0][1], *best]))
 
 
@@ -139,12 +140,15 @@ def elsewhere(folder, *arguments):
 
 
 def main():
-    given, here, rows = options(__doc__, 3, *JOBS), Path(__file__).parents[1], {}
+    given, here, rows = options(__doc__, 4, *JOBS), Path(__file__).parents[1], {}
     for job in given.parts:
         own = elsewhere(here, "by_pmnlme", job, given.count)
         calls = 1 if job in ("oral_1000", "25,000 markers", "phenobarbital as an ODE") else 2
         if job in BY_HAND:
-            peer, other = "by hand", elsewhere(here, "by_hand", job, given.count)
+            peer, other = (
+                "by hand",
+                elsewhere(here, "by_hand", job, given.count if job == "theophylline" else 2),
+            )
         else:
             peer, other = (
                 "baseline",
