@@ -20,7 +20,9 @@ from pmnlme.likelihood.result import Convergence, Fit
 from pmnlme.model.levels import Level
 from pmnlme.model.model import Model
 from pmnlme.observations.custom import Observation
+from pmnlme.observations.event import Event
 from pmnlme.observations.gaussian import Gaussian
+from pmnlme.observations.ordinal import Ordinal
 from pmnlme.report.cross_validation import loo
 from pmnlme.report.level_tables import group_effects, variance_shares
 from pmnlme.report.loci import loci, scores
@@ -70,12 +72,14 @@ __all__ = [
     "Convergence",
     "Data",
     "Doses",
+    "Event",
     "Fit",
     "Gaussian",
     "Genotypes",
     "Level",
     "Model",
     "Observation",
+    "Ordinal",
     "Param",
     "Selection",
     "SpikeSlabStep",

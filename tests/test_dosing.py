@@ -251,7 +251,7 @@ def test_other_unsupported_studies_are_refused():
     with pytest.raises(ValueError, match="backwards"):
         nl.Data.from_nonmem(table[::-1])
     with pytest.raises(ValueError, match="several outputs"):
-        nl.Data.from_nonmem(table.assign(DVID=table["TIME"]))
+        predict("one_compartment_iv", table.assign(DVID=table["TIME"]))
     with pytest.raises(ValueError, match="describes compartment 2"):
         predict("one_compartment_oral", table.assign(CMT=1))
     with pytest.raises(ValueError, match="SS=2"):

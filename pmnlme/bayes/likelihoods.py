@@ -10,6 +10,7 @@ from pmnlme.likelihood.modes import integrate
 from pmnlme.likelihood.quadrature import Integrals
 from pmnlme.model.estimates import Estimates
 from pmnlme.model.evaluator import Evaluator
+from pmnlme.observations import at_risk
 from pmnlme.population.approximation import GaussianApproximation, Modes
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.running import Progress
@@ -31,21 +32,21 @@ def by_observation(
     observation, rows = model.observation, model.rows
     shape = len(estimates), len(rows.time)
     function = Evaluator(model.graphs.with_curve, rows, compiled=shape[0] * shape[1] > _COMPILED)
+    nodes = function.rows
     logp, replicates = (np.empty(shape if x else 0) for x in (scored, rng is not None))
     for _, _, batch in subject_draws(idata, estimates) if scored or rng else ():
-        for phi in np.array_split(batch, min(len(batch), 1 + len(batch) * shape[1] // _BLOCK)):
-            at, end, values = (
-                slice(end, end + len(phi)),
-                end + len(phi),
-                observation.values(phi[:, :1]),
-            )
-            own, curve = (each.T for each in function.outputs(phi.T))
+        for phi in np.array_split(
+            batch, min(len(batch), 1 + len(batch) * len(nodes.time) // _BLOCK)
+        ):
+            at, end = slice(end, end + len(phi)), end + len(phi)
+            values, (own, curve) = observation.values(rows, phi), function.outputs(phi.T)
+            if observation.integration.outputs:
+                own, curve = at_risk.by_observation(nodes, own), curve[at_risk.observed(nodes)]
             if scored:
-                logp[at] = observation.held_out(rows, own, curve, values)
+                logp[at] = observation.held_out(rows, own.T, curve.T, values)
             if rng is not None:
-                replicates[at] = observation.replicate(
-                    rows, np.ascontiguousarray(curve), values, rng
-                )
+                values |= model.cumulative_hazard(phi)
+                replicates[at] = observation.replicate(rows, curve.T, values, rng)
     return logp, replicates
 
 

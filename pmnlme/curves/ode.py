@@ -123,6 +123,12 @@ def _names(function: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(function).parameters)
 
 
+def _arguments(expression: Any) -> list[str]:
+    if callable(expression):
+        return _names(expression)
+    return [expression] if isinstance(expression, str) else []
+
+
 def _evaluate(expression: Expression, known: Mapping[str, Any]) -> Any:
     if callable(expression):
         return expression(**{name: known[name] for name in _names(expression)})
@@ -132,7 +138,7 @@ def _evaluate(expression: Expression, known: Mapping[str, Any]) -> Any:
 def ode_template(
     *,
     states: Mapping[str, Expression],
-    output: Expression,
+    output: Expression | Mapping[Any, Expression],
     lags: Mapping[str, Expression] | None = None,
     bioavailabilities: Mapping[str, Expression] | None = None,
     measured_in: str | None = None,
@@ -153,7 +159,7 @@ def ode_template(
     states
         Each state's initial value. Doses go to the states in this order: CMT 1, 2, and so on.
     output
-        What is observed.
+        What is observed, or a dict of several outputs by name.
     lags, bioavailabilities
         For the doses into a state. They read the time and the columns of each dose's record.
     measured_in
@@ -189,12 +195,17 @@ def ode_template(
     if not states or not 0 < tolerance < 1e-2:
         raise ValueError("An ODE needs at least one state, and a tolerance between 0 and 0.01.")
     before = [each for route in routes for each in route.values()]
+    outputs = {str(key): x for key, x in output.items()} if isinstance(output, Mapping) else {}
+    compartments: dict[str, int] = {}
+    for name, each in outputs.items():
+        read = [name] if name in states else [x for x in _arguments(each) if x in states]
+        compartments |= {name: list(states).index(read[0]) + 1} if len(read) == 1 else {}
 
     def decorate(rates: Callable[..., Any]) -> Template:
         clock, *named = _names(rates)
         others = [name for name in named if name not in states]
-        for each in (*before, output):
-            named += _names(each) if callable(each) else [each] if isinstance(each, str) else []
+        for each in (*before, output, *outputs.values()):
+            named += _arguments(each)
         arguments = [name for name in dict.fromkeys(named) if name not in (*states, clock)]
 
         def curve(time: Any, doses: Doses, **known: Any) -> Any:
@@ -212,7 +223,10 @@ def ode_template(
             by_dose = [_evaluate(each, known) for each in before[len(states) :]]
             op = Solve(System.trace(rates, list(states), others), stiff, tolerance)
             solved = doses.apply(op, values, by_dose)
-            return _evaluate(output, known | dict(zip(states, solved, strict=True)))
+            known |= zip(states, solved, strict=True)
+            if isinstance(output, Mapping):
+                return {name: _evaluate(each, known) for name, each in outputs.items()}
+            return _evaluate(output, known)
 
         defaults = inspect.signature(rates).parameters
         keywords = [
@@ -225,6 +239,6 @@ def ode_template(
         ]
         curve.__signature__ = inspect.Signature([defaults[clock], *keywords])  # type: ignore[attr-defined]
         curve.__name__, curve.__doc__ = rates.__name__, rates.__doc__
-        return Template(curve, params, needs_doses=False)
+        return Template(curve, params, needs_doses=False, compartments=compartments)
 
     return decorate

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from types import MappingProxyType
 from typing import Any, Self
@@ -28,6 +28,7 @@ class Template:
     starter: Starter | None = None
     needs_doses: bool = True  # if it has a `doses` argument; an ODE can run without
     mirror: Mirror | None = None
+    compartments: Mapping[str, int] = field(default_factory=dict)  # the CMT of an ODE's outputs
 
     def __post_init__(self) -> None:
         signature = inspect.signature(self.function).parameters
@@ -75,7 +76,8 @@ class Template:
         """The same curve with a self-starter.
 
         `starter` takes a table with the columns subject, time, response, dose (the latest
-        amount), since_dose and the curve's data columns. It returns natural values for the
+        amount), since_dose, the curve's data columns, and output if it has several. It
+        returns natural values for the
         parameters: numbers, or arrays that broadcast into a grid of guesses, of which the one
         that fits the pooled data best is used.
         """
@@ -126,6 +128,7 @@ def template(**params: Param | float) -> Callable[[Callable[..., Any]], Template
     The function's first argument is time, and its body is elementwise PyTensor code. Arguments
     given a `Param` are parameters, and those given a number or a default are constants. An
     argument called ``doses`` receives the dosing history as `Doses`. The rest are data columns.
+    It returns one value, or a dict with one for each output.
 
     Examples
     --------

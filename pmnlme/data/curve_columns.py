@@ -1,6 +1,6 @@
 """The data columns that a curve reads, at its observations and at its doses."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,8 +13,8 @@ from pmnlme.data.table import Data
 from pmnlme.runtime.arrays import Array
 
 
-def with_columns(data: Data, names: Sequence[str]) -> Records:
-    """The rows of `data` with these columns."""
+def with_columns(data: Data, names: Sequence[str], gapped: Collection[str] = ()) -> Records:
+    """The rows of `data` with these columns, of which the `gapped` may have blanks."""
     rows, covariates, schedule = data.rows, data.covariates, data.rows.schedule
     columns, dose_columns, changing = {}, {}, set()
     period: Array | None
@@ -36,15 +36,16 @@ def with_columns(data: Data, names: Sequence[str]) -> Records:
             continue
         else:
             raise ValueError(
-                f"The curve's argument {name!r} has no Param or number, so it is read from "
-                f"the data. {covariates.unknown(name)}"
+                f"The {'observation model' if name in gapped else 'curve'}'s argument {name!r} has "
+                f"no Param or number, so it is read from the data. {covariates.unknown(name)}"
             )
         varies = len(changes_within(values, subject)) > 0
         if not varies and np.isnan(columns[name]).any():
-            columns[name] = to_numbers(covariates.by_subject(name))[rows.subject]
+            known = covariates.by_subject(name, strict=name not in gapped)
+            columns[name] = to_numbers(known)[rows.subject]
         if varies:
             # Event records need no value on observations if only doses read it, as tracing tells.
-            if not data.events and np.isnan(columns[name]).any():
+            if not data.events and name not in gapped and np.isnan(columns[name]).any():
                 complete(data.table[name])
             dose_columns[name] = at_doses
             if period is None or len(changes_within(values, period)):

@@ -48,11 +48,6 @@ def event_names(table: pd.DataFrame, needed: Iterable[str] = ()) -> dict[str, st
     return names
 
 
-def output_names(table: pd.DataFrame) -> list[str]:
-    """The columns that say which output a record is of."""
-    return [name for name in table.columns.tolist() if name.upper() in ("CMT", "DVID", "YTYPE")]
-
-
 def numbers_of(table: pd.DataFrame, name: str | None) -> Array:
     """A column as numbers; one that the table lacks is blank."""
     return np.full(len(table), np.nan) if name is None else to_numbers(table[name])
@@ -184,17 +179,6 @@ class Events:
         self.response = np.full(len(evid), np.nan)
         self.response[self.seen] = to_numbers(self.table[self.names["DV"]].iloc[self.seen])
         self.seen = ~np.isnan(self.response)
-        self._check_one_output()
-
-    def _check_one_output(self) -> None:
-        for name in output_names(self.table):
-            kinds = to_labels(self.table[name][self.seen]).dropna()
-            if len(kinds := kinds[(kinds != "0") | (name.upper() != "CMT")].unique()) > 1:
-                raise ValueError(
-                    f"The observations have {name} {listing(kinds)}, but several outputs are not "
-                    "supported. Keep the observations of one, and leave the others out with "
-                    "ignore=."
-                )
 
     def schedule(self, kept: Array, owner: Array) -> tuple[DoseHistory, Array, Array]:
         """As `expand_records`, for the records `kept`, sorted by their subjects `owner`."""

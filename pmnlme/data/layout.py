@@ -14,6 +14,7 @@ from pmnlme.data.events import ROLES, Events
 from pmnlme.data.limits import check_size
 from pmnlme.data.matching import match_tables
 from pmnlme.data.missing import LeftOut
+from pmnlme.data.outputs import number_outputs, output_column
 from pmnlme.data.records import Records
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
@@ -64,6 +65,7 @@ def lay_out_events(
     """Event records, with each subject's in their own order. `ids` is as for `match_tables`."""
     check_size("observations", events.seen.sum())
     names = {role: events.names.get(key) for role, key in ROLES.items()} | {"dose": None}
+    names["output"] = output_column(events.table[events.seen])
     unseen, flagged = events.samples & ~events.seen, events.values["MDV"] == 1
     reasons = {"no response": (unseen & ~flagged).sum(), "MDV is 1": (unseen & flagged).sum()}
     covariates, kept, left_out = _number_subjects(
@@ -134,7 +136,7 @@ def _rows(
     period: Array,
     last: Array,
 ) -> Records:
-    """The `observed` records, with one segment for each subject, one output and one level."""
+    """The `observed` records, with one segment for each subject and one level."""
     table, subject = covariates.records.iloc[observed], covariates.owner[observed]
     response = to_numbers(column_of(table, str(names["response"])))
     flag, limit = names["censored"], names.get("limit")
@@ -151,7 +153,7 @@ def _rows(
             f"{listing(table.index[bad])}: it is the far end of the censored interval."
         )
     far = np.where(np.isnan(far) | (side == 0), np.where(side < 0, np.inf, -np.inf), far)
-    output, labels = np.zeros(len(table), np.int8), np.arange(len(covariates.subjects))[:, None]
-    return Records(
-        subject, subject, output, time, response, side, far, period, last, labels, schedule
-    )
+    output, outputs = number_outputs(table, names.get("output"))
+    labels = np.arange(len(covariates.subjects))[:, None]
+    fields = subject, subject, output, time, response, side, far, period, last, labels, schedule
+    return Records(*fields, outputs=outputs)

@@ -1,10 +1,10 @@
 """The observations as plain arrays, with their subjects, segments, outputs and doses."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -31,7 +31,8 @@ class Records:
 
     A segment is a run of one subject's records over which the parameters are constant, so ``phi``
     has a row for each. `labels` (segment, level) numbers its group at each level, the first level
-    being the subject. `output` numbers the output of the curve that a row measures.
+    being the subject. `output` numbers the output that a row measures, among `outputs` if
+    they have names.
 
     `limit` is the far end of a censored interval, infinite where it has none. `period` and
     `last` place the row in `schedule`: the doses of that period before index `last` precede it.
@@ -55,6 +56,7 @@ class Records:
     columns: Mapping[str, Array] = field(default_factory=dict)
     dose_columns: Mapping[str, Array] = field(default_factory=dict)
     changing: frozenset[str] = frozenset()
+    outputs: tuple[str, ...] = ()
 
     @property
     def n_subjects(self) -> int:
@@ -73,14 +75,19 @@ class Records:
 
     @cached_property
     def series(self) -> dict[str, Array]:
-        """Each row's ``previous`` row in its subject, and the ``gap`` in time since.
+        """Each row's ``previous`` row of its subject and output, and the ``gap`` in time since.
 
-        The first row of a period is its own previous one, an infinite gap away.
+        The first row of a period is its own previous one, an infinite gap away. ``turn`` alternates
+        between 0 and 1 along a series.
         """
-        gap, rows = np.diff(self.time, prepend=np.inf), np.arange(len(self.time))
-        first = (np.diff(self.subject, prepend=-1) != 0) | (gap < 0)
-        first |= np.diff(self.period, prepend=-1) != 0
-        return {"previous": rows - ~first, "gap": np.where(first, np.inf, gap)}
+        order = np.argsort(self.output, kind="stable")
+        gap = np.diff(self.time[order], prepend=np.inf)
+        first = gap < 0
+        for each in (self.subject, self.period, self.output):
+            first |= np.diff(each[order], prepend=-1) != 0
+        before, back = np.arange(len(order)) - ~first, np.argsort(order)
+        found = {"previous": order[before], "gap": np.where(first, np.inf, gap), "turn": before % 2}
+        return {name: values[back] for name, values in found.items()}
 
     def rows_of(self, subjects: Array) -> Array:
         """The rows of these subjects, in the order given."""
@@ -95,7 +102,19 @@ class Records:
             columns={name: values[rows] for name, values in self.columns.items()},
             dose_columns=self.dose_columns,
             changing=self.changing,
+            outputs=self.outputs,
         )
+
+    def followed_by(self, other: Self) -> Self:
+        """These rows and then others of the same data."""
+        both: dict[str, Any] = {x: np.append(getattr(self, x), getattr(other, x)) for x in _BY_ROW}
+        columns = {name: np.append(x, other.columns[name]) for name, x in self.columns.items()}
+        return replace(self, **both, columns=columns)
+
+    def for_outputs(self, numbers: Sequence[int]) -> Self:
+        """Every row once for each of these outputs."""
+        rows = np.arange(len(self.time)).repeat(len(numbers))
+        return self.pick(rows, output=np.tile(numbers, len(self.time)))
 
     def take(self, subjects: Array) -> Self:
         """These subjects and their segments, renumbered from 0; one listed twice becomes two.
@@ -188,16 +207,19 @@ class Records:
     def censor(self, values: Array, like: "Records | None" = None) -> tuple[Array, Array]:
         """Simulated responses (..., row) as they would be recorded, and their censoring flags.
 
-        A row that was not censored is given the nearest of the data's limits that it passed.
+        A row that was not censored is given the nearest of its output's limits that it passed.
         Rows with no limits of their own take the lowest and the highest of `like`.
         """
         flags = np.zeros(values.shape, dtype=np.int8)
         for side in (1, -1):
-            own, limited = side * self.response, self.censored == side
-            limits = np.append(-np.inf, np.unique(own[limited]))
-            passed = limits[np.searchsorted(limits, own, side="right") - 1]
-            if like is not None and not self.censored.any() and (like.censored == side).any():
-                passed[:] = (side * like.response[like.censored == side]).min()
+            own, passed = side * self.response, np.empty(len(self.time))
+            for output in np.unique(self.output):
+                at = self.output == output
+                limits = np.append(-np.inf, np.unique(own[at & (self.censored == side)]))
+                passed[at] = limits[np.searchsorted(limits, own[at], side="right") - 1]
+                if like is not None and not self.censored[at].any():
+                    known = side * like.response[(like.censored == side) & (like.output == output)]
+                    passed[at] = known.min() if len(known) else -np.inf
             beyond = side * values < passed
             values, flags = np.where(beyond, side * passed, values), np.where(beyond, side, flags)
         return values, flags

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
+from types import MappingProxyType
 from typing import Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from pmnlme.data.layout import Keyed, Layout, Names, lay_out_events, lay_out_tab
 from pmnlme.data.limits import check_size
 from pmnlme.data.matching import Tables, as_tables, subject_columns, text_columns
 from pmnlme.data.missing import LeftOut, with_numbers, without_codes
+from pmnlme.data.outputs import number_outputs, output_labels
 from pmnlme.runtime.messages import listing
 
 
@@ -36,6 +38,9 @@ class Data(Layout):
     censored
         A column that is 1 where the response holds a lower limit that the value fell below,
         -1 where it holds an upper limit, and 0 otherwise.
+    output
+        For a curve with several outputs, the column that says which one a row measures: by its
+        name, or by its number counted from 1.
     covariates
         One table or a list of them, with one row for each subject, matched by label on the
         subject column or else on the index. `Genotypes` stand for their table. A mapping such as
@@ -52,6 +57,7 @@ class Data(Layout):
     """
 
     reader: EventReader = EventReader()  # how event records were read
+    output_of: Mapping[str, str] = MappingProxyType({})  # in a model, each label's output
 
     def __init__(
         self,
@@ -62,15 +68,17 @@ class Data(Layout):
         response: str,
         dose: str | None = None,
         censored: str | None = None,
+        output: str | None = None,
         covariates: Tables = None,
     ) -> None:
         if not isinstance(table, pd.DataFrame):
             raise ValueError(f"table must be a pandas DataFrame, not {type(table).__name__}.")
         check_size("observations", len(table))
         table, subject, time, response = text_columns(table), str(subject), str(time), str(response)
-        dose, censored = (None if name is None else str(name) for name in (dose, censored))
+        dose, censored, output = (x if x is None else str(x) for x in (dose, censored, output))
         names = dict(subject=subject, time=time, response=response, dose=dose, censored=censored)
-        for name in (subject, time, response, censored):
+        names["output"] = output
+        for name in (subject, time, response, censored, output):
             if name is not None:
                 column_of(table, name)
         if censored is not None:
@@ -86,7 +94,7 @@ class Data(Layout):
         ]
         table = with_numbers(table, [subject, time, response, censored])
         vars(self).update(vars(lay_out_table(table, names, tables)))
-        self._check_some_are_measured()
+        self._check_rows()
 
     @classmethod
     def from_nonmem(
@@ -103,8 +111,9 @@ class Data(Layout):
         """Read NONMEM-style event records from a table or a text file.
 
         ID, TIME, DV, AMT, EVID, MDV, CMT, RATE, DUR, ADDL, II, SS, CENS, LIMIT and DATE (or DAT1,
-        DAT2, DAT3) have NONMEM's meanings, in any letter case. Other columns can be used as
-        covariates. Dates and clock times become hours since the subject's first record.
+        DAT2, DAT3) have NONMEM's meanings, in any letter case. DVID, or else YTYPE or CMT, says
+        which output an observation is of. Other columns can be used as covariates. Dates and
+        clock times become hours since the subject's first record.
 
         Parameters
         ----------
@@ -142,7 +151,7 @@ class Data(Layout):
             each = without_codes(with_numbers(each, ids), reader.missing, ids)
             tables.append((None if key.upper() == "ID" else key, each))
         vars(self).update(vars(lay_out_events(events, tables, found.renamed)))
-        self._check_some_are_measured()
+        self._check_rows()
         limits = self.rows.response[self.rows.censored == 1]
         renamed = "CENS" in (str(name).upper() for name in found.reader.columns.values())
         if renamed and (limits == 0).any() and self.rows.response.min() == 0:
@@ -182,10 +191,15 @@ class Data(Layout):
             vars(self).update(vars(lay_out_table(records, names, tables, verbatim)))
         return self
 
-    def _check_some_are_measured(self) -> None:
+    def _check_rows(self) -> None:
         if self.rows.censored.all():
             flag = self.names["censored"]
             raise ValueError(f"Column {flag!r} marks every observation as censored.")
+        if (blank := self.rows.output < 0).any():
+            raise ValueError(
+                f"Column {self.names['output']!r} says which output a row measures, but it names "
+                f"none in rows {listing(self.table.index[blank])}. Fill it in."
+            )
 
     @property
     def table(self) -> pd.DataFrame:
@@ -218,6 +232,16 @@ class Data(Layout):
         other.covariates = replace(old, tables=tables, unobserved=unobserved)
         return other
 
+    def with_outputs(self, names: Sequence[str], output_of: Mapping[str, str]) -> Self:
+        """The same data, with the rows numbered by a curve's outputs. With no `names`, as read."""
+        other, column = copy.copy(self), self.names.get("output")
+        output, outputs = number_outputs(self.table, column)
+        if names:
+            labels = output_labels(self.table, column).map(output_of).fillna(names[0])
+            output, outputs = pd.Index(names).get_indexer(pd.Index(labels)), tuple(names)
+        other.rows, other.output_of = replace(self.rows, output=output, outputs=outputs), output_of
+        return other
+
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the observations and doses, whatever the order of rows and subjects."""
@@ -227,6 +251,8 @@ class Data(Layout):
         text = f"Data: {self.n_subjects} subjects, {self.n_obs} observations"
         if censored := np.count_nonzero(self.rows.censored):
             text += f" ({censored} censored)"
+        if outputs := self.rows.outputs:
+            text += f" of {listing([outputs[at] for at in np.unique(self.rows.output)])}"
         if doses := self.rows.n_doses:
             text += f", {doses} doses"
         if any(self.left_out.values()):

@@ -15,6 +15,7 @@ from pmnlme.likelihood.maximum import ROUGH
 from pmnlme.likelihood.result import Fit
 from pmnlme.model.estimates import PointEstimate
 from pmnlme.model.evaluator import Density
+from pmnlme.model.event_times import Redraw
 from pmnlme.model.fingerprint import digest
 from pmnlme.model.model import Model
 from pmnlme.runtime.arrays import ranges
@@ -166,10 +167,13 @@ def _replicate(
         phi = mean + rng.standard_normal((count, chol.shape[2])) @ chol[0].T
         phi += model.membership.draw(level_chols, 1, rng)[0]
         response, flags = rows.censor(model.draw(rows, phi[None], rng)[1][0])
-        if not np.isfinite(response).all():
+        if not np.isfinite(
+            response[~np.isin(rows.output, model.observation.integration.outputs)]
+        ).all():
             raise ValueError("The curve is undefined for a simulated subject.")
         limit = np.where(flags == rows.censored, rows.limit, np.where(flags < 0, np.inf, -np.inf))
         rows = replace(rows, response=response, censored=flags.astype(float), limit=limit)
+        rows = Redraw(model, model.rows).records(rows, phi, rng)
     density = Density(model.graphs.density, rows, compiled=True)
     # Replicates whose rates had changed places would say nothing of this fit's uncertainty.
     starts = Starts(model, mean.mean(axis=0)[None], mean.mean(axis=0), keep_order=True)

@@ -46,6 +46,8 @@ def observations(data: Data) -> xr.Dataset:
         "y": rows.response,
         "censored": rows.censored.astype(int),
     }
+    if rows.outputs:
+        columns["output"] = np.array(rows.outputs, dtype=object)[rows.output]
     return xr.Dataset(
         {name: ("obs", values) for name, values in columns.items()}, {"obs": np.arange(data.n_obs)}
     )

@@ -100,7 +100,8 @@ def _curve_null_space(model: Model, maximum: Maximum) -> Array:
     step = 1e-2 * maximum.point.steps[:size] * width / scales.width[:size]
     nudges = np.eye(len(model.params), size) @ along * step
     phi = maximum.integrals.mean.T[:, :, None] + np.hstack([nudges, -nudges])[:, None]
-    up, down = np.split(np.nan_to_num(model.curve(model.rows)(phi)), 2, axis=1)
+    rows = model.observation.integration.with_nodes(model.rows)
+    up, down = np.split(np.nan_to_num(model.curve(rows)(phi), posinf=0), 2, axis=1)
     sensitivity = (up - down) / step
     sensitivity /= (
         np.linalg.norm(sensitivity / (np.linalg.norm(sensitivity, axis=0) + 1e-150), axis=1)[
@@ -108,7 +109,7 @@ def _curve_null_space(model: Model, maximum: Maximum) -> Array:
         ]
         + 1e-6
     )
-    local = np.add.reduceat(sensitivity[:, :, None] * sensitivity[:, None], model.rows.starts)
+    local = np.add.reduceat(sensitivity[:, :, None] * sensitivity[:, None], rows.starts)
     # How each move changes each subject's parameters, counted along the curve's own directions.
     acts = np.linalg.solve(along, population.by_coefficient(np.eye(size, len(model.params))))
     change = (acts * population.design[:, None]) @ moves

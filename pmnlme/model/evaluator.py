@@ -18,6 +18,7 @@ class Evaluator:
     """A graph bound to data: call it with ``phi`` of shape (param, segment, column)."""
 
     def __init__(self, graph: Graph, rows: Records, *, compiled: bool) -> None:
+        rows = graph.integration.with_nodes(rows)
         self.graph, self.rows, self.compiled = graph, rows, compiled
         self._function = (compile_graph if compiled else interpret_graph)(graph.frozen)
         self._arguments = graph.arguments(rows)

@@ -37,7 +37,14 @@ def digest(model: Model, *settings: Any) -> str:
     pointwise = Evaluator(model.graphs.pointwise, model.rows, compiled=False)
     population, priors = model.population(), model.checked_priors
     # These are left out, so that released checkpoints are recognised.
-    derived = ("dose_row", "segment", "previous", "gap")
+    derived = (
+        "dose_row",
+        "segment",
+        "previous",
+        "gap",
+        "turn",
+        *["output"] * (not model.rows.outputs),
+    )
     records = {name: each for name, each in arrays(model.rows).items() if name not in derived}
     add([records, np.round(pointwise(model.starts[0][:, None, None] * nudges), 5) + 0.0])
     add(

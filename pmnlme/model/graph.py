@@ -1,16 +1,13 @@
 """The symbolic curve and log-density that every method shares."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.gradient import NullTypeGradError
 from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.graph.traversal import ancestors
-from pytensor.graph.utils import MethodNotDefined
 from pytensor.tensor import TensorVariable
 
 from pmnlme.curves.dosing import Doses
@@ -18,11 +15,12 @@ from pmnlme.curves.params import Param
 from pmnlme.curves.template import Template
 from pmnlme.curves.tracing import tracing
 from pmnlme.data.records import Records
-from pmnlme.observations.residual import ObservationModel
+from pmnlme.observations.at_risk import AT_RISK, Integration
+from pmnlme.observations.event import CUMULATIVE, hazard_mass
+from pmnlme.observations.outputs import Outputs
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
-
-_NO_DERIVATIVE = NullTypeGradError, NotImplementedError, MethodNotDefined
+from pmnlme.runtime.pytensor_internals import NO_DERIVATIVE
 
 type Inputs = Mapping[str, TensorVariable]
 
@@ -33,6 +31,7 @@ def arrays(rows: Records) -> dict[str, Array]:
     return {
         "subject": rows.subject,
         "segment": rows.segment,
+        "output": rows.output,
         "time": rows.time,
         "response": rows.response,
         "censored": rows.censored,
@@ -44,39 +43,47 @@ def arrays(rows: Records) -> dict[str, Array]:
     }
 
 
-def trace_curve(
+def placeholders(rows: Records) -> dict[str, TensorVariable]:
+    """A symbol for each of `arrays`."""
+    return {
+        name: pt.tensor(name, dtype=values.dtype, shape=(None,) * values.ndim)
+        for name, values in arrays(rows).items()
+    }
+
+
+def trace_outputs(
     template: Template, inputs: Inputs, natural: Mapping[str, TensorVariable], rows: Records
-) -> TensorVariable:
-    """The curve, with a row for each observation and a column for each set of parameters."""
+) -> dict[str, TensorVariable]:
+    """Each output, with a row for each observation and a column for each set of parameters.
+
+    A curve that returns no dict has one, with an empty name.
+    """
     schedule = rows.schedule
     time = inputs["time"][:, None]
     params = {name: natural[name] for name in template.params}
     columns = {name: inputs[f"column {name}"][:, None] for name in rows.columns}
     doses = Doses(dict(inputs), rows, time, params, columns)
-    known = params | columns | {k: np.float64(value) for k, value in template.constants.items()}
-    arguments = known | ({"doses": doses} if "doses" in template.columns else {})
+    known = {name: doses if name == "doses" else columns[name] for name in template.columns}
+    known |= params | {name: np.float64(value) for name, value in template.constants.items()}
     with tracing(f"The curve {template.name}"):
-        curve = pt.as_tensor_variable(template.function(time, **arguments))
-    if curve.ndim != 2:
-        raise ValueError(
-            "The curve must be elementwise and return one output; several are not supported."
-        )
+        found = template.function(time, **known)
+        named = found if isinstance(found, Mapping) else {"": found}
+        curves = {str(name): pt.as_tensor_variable(each) for name, each in named.items()}
+    if any(each.ndim != 2 for each in curves.values()):
+        raise ValueError("The curve must be elementwise. For several outputs, return a dict.")
+    if isinstance(found, Mapping) and not (curves and all(x and "/" not in x for x in curves)):
+        raise ValueError(f"Each output needs a name with no / in it, not [{listing(curves)}].")
     if "doses" in template.columns and (stray := schedule.compartments - doses.used):
         raise ValueError(
             f"The data dose compartment {listing(stray)}, but {template.name} takes doses only "
             f"in {listing(sorted(doses.used))}. Correct CMT or use another template."
         )
-    if (
-        None not in (schedule.measured_in, doses.observed)
-        and schedule.measured_in != doses.observed
-    ):
+    if "" in curves and len({schedule.measured_in, doses.observed} - {None}) > 1:
         raise ValueError(
             f"The observations have CMT {schedule.measured_in}, but {template.name} describes "
             f"compartment {doses.observed}. Correct CMT, or set it to 0 on observations."
         )
-    reached = set(ancestors([curve]))
-    if unused := [name for name in template.params if natural[name] not in reached]:
-        raise ValueError(f"With these data the curve does not depend on {listing(unused)}.")
+    reached = set(ancestors(curves.values()))
     for name, at_doses in rows.dose_columns.items():
         for kind, values, where in (
             ("column", rows.columns[name], "observation"),
@@ -87,15 +94,33 @@ def trace_curve(
                     f"Column {name!r} changes within a subject, so the curve needs its value on "
                     f"every {where}, but it is blank or missing on some. Fill it in."
                 )
-    return curve
+    return curves
+
+
+def trace_curve(
+    template: Template, inputs: Inputs, natural: Mapping[str, TensorVariable], rows: Records
+) -> TensorVariable:
+    """At each row, the output that it measures."""
+    return _choose(list(trace_outputs(template, inputs, natural, rows).values()), inputs)
+
+
+def _choose(curves: Sequence[TensorVariable], inputs: Inputs) -> TensorVariable:
+    found, *others = curves
+    for number, curve in enumerate(others, 1):
+        found = pt.where(pt.eq(inputs["output"][:, None], number), curve, found)
+    return found
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A function of ``phi`` (param, segment, column) and of the named data arrays."""
+    """A function of ``phi`` (param, segment, column) and of the named data arrays.
+
+    It is evaluated on rows to which `integration` has added its nodes.
+    """
 
     frozen: FrozenFunctionGraph
     reads: tuple[str, ...]
+    integration: Integration
 
     def arguments(self, rows: Records) -> list[Array]:
         """The data inputs."""
@@ -106,11 +131,9 @@ class Graph:
 class Graphs:
     """The curve at each observation and the log-likelihood of each subject, free of any data."""
 
-    def __init__(self, template: Template, residual: ObservationModel, rows: Records) -> None:
-        self._inputs = inputs = {
-            name: pt.tensor(name, dtype=values.dtype, shape=(None,) * values.ndim)
-            for name, values in arrays(rows).items()
-        }
+    def __init__(self, template: Template, residual: Outputs, rows: Records) -> None:
+        self._rows = rows = residual.integration.with_nodes(rows)
+        self._inputs = inputs = placeholders(rows)
         self._phi = phi = pt.tensor("phi", dtype="float64", shape=(None, None, None))
         params: Mapping[str, Param] = {**template.params, **residual.params}
         subject, segment = inputs["subject"], inputs["segment"]
@@ -119,13 +142,26 @@ class Graphs:
         natural = {
             name: each[segment] for name, each in zip(params, self._transformed, strict=True)
         }
-        self._natural, self._residual, self._censored = natural, residual, rows.censored.any()
+        self._natural, self._residual = natural, residual
         self.residual = np.array([name in residual.params for name in params])
-        self._curve = trace_curve(template, inputs, natural, rows)
+        curves = list(trace_outputs(template, inputs, natural, rows).values())
+        self._curve = _choose(curves, inputs)
+        # For each output that is measured, which of the curve's parameters it depends on.
+        self.acts = np.array(
+            [
+                [natural[name] in reached for name in template.params]
+                for reached in (set(ancestors([curves[x.number]])) for x in residual.parts)
+            ]
+        )
+        if unused := [x for x, acts in zip(params, self.acts.T, strict=False) if not acts.any()]:
+            raise ValueError(f"With these data the curve does not depend on {listing(unused)}.")
         values = {name: natural[name] for name in residual.params}
-        y = inputs["response"][:, None]
+        values |= {name: inputs[f"column {name}"][:, None] for name in residual.columns}
+        if AT_RISK in rows.columns:
+            values[CUMULATIVE] = hazard_mass(inputs[f"column {AT_RISK}"][:, None], self._curve)
+        y, self._values = inputs["response"][:, None], values
         self._logp = residual.log_density(rows, inputs, y, self._curve, values)
-        self.curve = self._freeze([self._curve])
+        self.curve = replace(self._freeze([self._curve]), integration=Integration())
         # The zeros to add onto are an input, as making them in the graph takes seconds to compile.
         zeros = pt.dmatrix("zeros")
         self.density = self._freeze([zeros[subject].inc(self._logp)], zeros)
@@ -144,9 +180,7 @@ class Graphs:
     def derivatives(self) -> Graph:
         """Each observation's gradient in phi, and then a root r of its information ``r r'``.
 
-        The information about the curve is the expected one where that has a closed form, and else
-        the observed one, or the squared gradient where the log-density is straight. Where PyTensor
-        has no derivative they are NaN.
+        Where PyTensor has no derivative they are NaN.
         """
         natural, curve, residual = self._natural, self._curve, self._residual
         values = {name: natural[name] for name in residual.params}
@@ -163,16 +197,12 @@ class Graphs:
 
         try:
             jacobian, scores = grad(curve, own), grad(self._logp, [curve, *values.values()])
-        except _NO_DERIVATIVE:
+        except NO_DERIVATIVE:
             return self._freeze([self._logp * np.nan] * (2 * len(natural)))
-        expected = residual.information_root(self._inputs, curve, values, grad)
-        roots = expected or list(scores)
-        if not expected or self._censored:
-            with suppress(*_NO_DERIVATIVE):
-                second = grad(scores[0], [curve])[0]
-                observed = pt.where(pt.eq(second, 0), scores[0], pt.sqrt(pt.abs(second)))
-                censored = self._inputs["censored"][:, None]
-                roots[0] = pt.where(censored, observed, roots[0]) if expected else observed
+        named = dict(zip(["", *values], scores, strict=True))
+        of_curve, roots = residual.information_roots(
+            self._rows, self._inputs, curve, self._values, named, grad
+        )
         segment = self._inputs["segment"]
         chain = [
             grad(each, [x])[0][segment]
@@ -180,10 +210,7 @@ class Graphs:
         ]
         by_natural = [
             [*(scores[0] * each for each in jacobian), *scores[1:]],
-            [
-                *(residual.decorrelate(self._inputs, roots[0] * x, values) for x in jacobian),
-                *roots[1:],
-            ],
+            [*map(of_curve, jacobian), *roots],
         ]
         return self._freeze(
             [x * slope for each in by_natural for x, slope in zip(each, chain, strict=True)]
@@ -193,4 +220,8 @@ class Graphs:
         reached = set(ancestors(outputs))
         reads = tuple(name for name, value in self._inputs.items() if value in reached)
         inputs = [self._phi, *(self._inputs[name] for name in reads), *last]
-        return Graph(FrozenFunctionGraph.from_io(inputs, outputs, dedup_nodes=True), reads)
+        return Graph(
+            FrozenFunctionGraph.from_io(inputs, outputs, dedup_nodes=True),
+            reads,
+            self._residual.integration,
+        )

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import cloudpickle
 import numpy as np
+import pytensor.tensor as pt
 
 from pmnlme.curves.params import Param
 from pmnlme.curves.template import Template
@@ -19,12 +20,15 @@ from pmnlme.data.table import Data
 from pmnlme.model import arguments
 from pmnlme.model.description import curve_lines, describe, equation
 from pmnlme.model.evaluator import Density, Evaluator
-from pmnlme.model.graph import Graphs
+from pmnlme.model.graph import Graphs, placeholders, trace_outputs
+from pmnlme.model.hazards import accurate_rule
 from pmnlme.model.levels import Level, read_levels
 from pmnlme.model.membership import Membership
+from pmnlme.model.outputs import Residual, match_labels, observe, read_residual, refuse_several
 from pmnlme.model.starts import Pooled, check_start, find_starts, refuse_rows
-from pmnlme.observations.gaussian import Gaussian
-from pmnlme.observations.residual import ObservationModel
+from pmnlme.observations.at_risk import AT_RISK, by_observation
+from pmnlme.observations.event import CUMULATIVE
+from pmnlme.observations.outputs import Outputs
 from pmnlme.population.population_model import Blocks, Effects, PopulationModel
 from pmnlme.population.priors import Priors
 from pmnlme.population.random_term import RandomTerm
@@ -49,12 +53,12 @@ class Model(Shown):
     covariates
         For each parameter, the terms that are always in: column names or formula terms such as
         ``"log(WT/70)"`` and ``"C(Year)"``. A mapping such as ``{"log(WT/70)": 0.75, "SEX": None}``
-        holds the effects that are given a number.
+        holds the effects that are given a number. The residual's parameters take covariates too.
     candidates
         For each parameter, the terms that are subject to selection.
     residual
-        ``"additive"``, ``"proportional"``, ``"combined"``, ``"lognormal"``, a `Gaussian` or an
-        `Observation`.
+        ``"additive"``, ``"proportional"``, ``"combined"``, ``"lognormal"``, a `Gaussian`, an
+        `Observation`, `Ordinal` or `Event`. With several outputs, a mapping gives each its own.
     covariance
         ``"diagonal"``, ``"full"``, or a list of blocks of correlated parameters.
     levels
@@ -70,12 +74,12 @@ class Model(Shown):
     _: KW_ONLY
     covariates: Mapping[str, Terms] | None = None
     candidates: Mapping[str, Iterable[str]] | None = None
-    residual: str | ObservationModel = "additive"
+    residual: Residual = "additive"
     covariance: str | Sequence[Sequence[str]] = "diagonal"
     levels: Sequence[Level] = ()
     priors: Mapping[str, Any] | None = None
 
-    observation: ObservationModel = field(init=False)
+    observation: Outputs = field(init=False)
     params: Mapping[str, Param] = field(init=False)  # the curve's, then the residual's
     blocks: Blocks = field(init=False)
     level_terms: tuple[RandomTerm, ...] = field(init=False)
@@ -90,28 +94,21 @@ class Model(Shown):
     def __post_init__(self) -> None:
         if not isinstance(self.template, Template) or not isinstance(self.data, Data):
             raise ValueError("Model takes a Template, made with @template, and then a Data.")
-        residual = (
-            self.residual
-            if isinstance(self.residual, ObservationModel)
-            else Gaussian(self.residual)
-        )
         if not self.template.params:
             raise ValueError(f"{self.template.name} has no parameter: give an argument a Param.")
-        if clash := set(residual.params) & set(self.template.params):
-            raise ValueError(f"The curve and the residual both have {listing(clash)}; rename one.")
-        self._set(observation=residual, params={**self.template.params, **residual.params})
+        self._read_outputs()
         self._read_arguments()
-        self._set(rows=self.rows_for(self.data))
-        refuse_rows(self.data, *residual.check(self.rows))
-        if residual.autocorrelated and np.isinf(self.rows.series["gap"]).all():
-            raise ValueError("Autocorrelation needs a subject with more than one observation.")
+        rows, residual = self.rows, self.observation
         if not self.template.needs_doses:
-            _check_ode_start(self.rows)
-        self._set(graphs=Graphs(self.template, residual, self.rows))
-        starts = find_starts(self.template, Pooled(self.graphs, residual, self.rows), self.rows)
-        self._set(starts=starts)
+            _check_ode_start(rows, residual)
+        graphs = Graphs(self.template, residual, rows)
+        starts = find_starts(self.template, Pooled(graphs, residual, rows), rows)
         phi = np.repeat(starts[0][:, None, None], self.data.n_subjects, axis=1)
-        check_start(self.graphs, residual, self.data, self.rows, phi)
+        check_start(graphs, residual, self.data, rows, phi)
+        if (rule := accurate_rule(graphs, rows, starts[0])) != residual.integration:
+            residual = replace(residual, integration=rule)
+            graphs = Graphs(self.template, residual, rows)
+        self._set(observation=residual, graphs=graphs, starts=starts)
 
     def replace(self, **changes: Any) -> Self:
         """A model that differs in the given arguments."""
@@ -120,7 +117,12 @@ class Model(Shown):
     def display(self) -> Display:
         """The curve, an equation for each parameter, and the priors."""
         searched = self.candidate_designs
-        lines = [repr(self.data), *curve_lines(self.template), self.observation.equation]
+        lines = [repr(self.data), *curve_lines(self.template), *self.observation.equations]
+        lines += [
+            f"{self.data.names['output']} {x} is {name}"
+            for x, name in self.data.output_of.items()
+            if x != name
+        ]
         lines += [
             equation(
                 name,
@@ -130,7 +132,8 @@ class Model(Shown):
                 searched.get(name),
                 [x.name for x in self.level_terms if list(self.params).index(name) in x.random],
             )
-            for name, param in self.template.params.items()
+            for name, param in self.params.items()
+            if name in self.template.params or name in self.designs
         ]
         return describe(lines, self.population(), self.checked_priors, searched)
 
@@ -151,8 +154,9 @@ class Model(Shown):
 
     @property
     def columns_read(self) -> list[str]:
-        """`columns_of_terms`, and the columns of the levels."""
-        return [*self.columns_of_terms, *(term.grouping.by for term in self.level_terms)]
+        """`columns_of_terms`, and the columns of the observation models and the levels."""
+        groups = (term.grouping.by for term in self.level_terms)
+        return [*self.columns_of_terms, *self.observation.columns, *groups]
 
     @property
     def columns_of_terms(self) -> list[str]:
@@ -177,9 +181,12 @@ class Model(Shown):
         return self.replace(data=self.data.keep(self.columns_read), candidates=None, priors=priors)
 
     def rows_for(self, data: Data) -> Records:
-        """The rows of `data` with the columns that the curve reads."""
-        if data is self.data and hasattr(self, "rows"):
-            return self.rows
+        """The rows of `data` with the columns that the curve and the observation models read."""
+        return (
+            self.rows if data is self.data else self._with_columns(data, self.observation.columns)
+        )
+
+    def _with_columns(self, data: Data, observed: Sequence[str] = ()) -> Records:
         names = self.template.columns
         dosed = data.rows.n_doses > 0
         if "doses" in names and self.template.needs_doses and not dosed:
@@ -191,7 +198,8 @@ class Model(Shown):
             raise ValueError(
                 f"The data hold doses, but {self.template.name} has no `dose` or `doses` argument."
             )
-        return with_columns(data, [name for name in names if name != "doses"])
+        observed = [name for name in observed if name not in names]
+        return with_columns(data, [x for x in (*names, *observed) if x != "doses"], observed)
 
     def density(self) -> Density:
         """The compiled log-likelihood of each subject."""
@@ -205,8 +213,20 @@ class Model(Shown):
 
     def draw(self, rows: Records, phi: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         """The curve and simulated responses (set, row), at `phi` (set, subject, param)."""
+        for part, _, own in self.observation.split(rows):
+            if blank := [x for x in part.model.columns if np.isnan(own.columns[x]).any()]:
+                raise ValueError(f"To simulate responses, every row needs {listing(blank)}.")
         curve = self.curve(rows)(phi.T).T
-        return curve, self.observation.random(curve, self.observation.values(phi[:, :1]), rng, rows)
+        return curve, self.observation.random(rows, curve, self.observation.values(rows, phi), rng)
+
+    def cumulative_hazard(self, phi: Array) -> dict[str, Array]:
+        """What `Outputs.values` lacks for events: the integral (set, row) at the data's rows."""
+        if not self.observation.integration.outputs:
+            return {}
+        nodes = self.observation.integration.with_nodes(self.rows)
+        weight = nodes.columns[AT_RISK][:, None]
+        mass = np.where(weight > 0, self.curve(nodes)(phi.T), 0) * weight
+        return {CUMULATIVE: by_observation(nodes, mass).T}
 
     def population(
         self,
@@ -240,6 +260,29 @@ class Model(Shown):
                 effects.append(Effects(index, list(design.labels[free]), design.values[:, free]))
         return offset, effects
 
+    def _read_outputs(self) -> None:
+        """Trace the curve to learn its outputs, and number the data's rows by them."""
+        data, template = self.data, self.template
+        data = data.with_outputs((), {}) if data.output_of or data.rows.outputs else data
+        rows = self._with_columns(data)
+        inputs, natural = placeholders(rows), {name: pt.dmatrix(name) for name in template.params}
+        curves = trace_outputs(template, inputs, natural, rows)
+        if "" in curves:
+            refuse_several(data, template)
+        else:
+            data = data.with_outputs(list(curves), match_labels(data, template, list(curves)))
+        models = read_residual(self.residual, list(curves), data.output_of)
+        residual = observe(models, data.rows, curves, inputs["time"])
+        if clash := {*residual.params, *residual.columns} & set(template.params):
+            raise ValueError(f"The curve and the residual both have {listing(clash)}; rename one.")
+        if residual.columns or data.rows.outputs:
+            rows = self._with_columns(data, residual.columns)
+        self._set(data=data, rows=rows, observation=residual)
+        self._set(params={**template.params, **residual.params})
+        if isinstance(self.residual, Mapping):
+            self._set(residual=dict(self.residual))
+        refuse_rows(data, *residual.check(rows))
+
     def _read_arguments(self) -> None:
         data, names = self.data, list(self.params)
         blocks = arguments.read_blocks(self.covariance, self.params, data.n_subjects)
@@ -248,7 +291,7 @@ class Model(Shown):
         levels = () if self.levels is None else self.levels
         self._set(level_terms=read_levels(levels, data, self.template.params, self.params))
         self._set(levels=tuple(levels))
-        terms = arguments.by_param("covariates", self.covariates, self.template.params)
+        terms = arguments.by_param("covariates", self.covariates, self.params)
         designs = {name: Design.build(data.covariates, list(each)) for name, each in terms.items()}
         held = {name: arguments.read_held(each, designs[name]) for name, each in terms.items()}
         self._set(blocks=blocks, covariates=terms, designs=designs, held=held)
@@ -293,10 +336,10 @@ def attached(origin: Model | Detached) -> Model:
     return origin
 
 
-def _check_ode_start(rows: Records) -> None:
+def _check_ode_start(rows: Records, observation: Outputs) -> None:
     """Warn where an ODE would run from time 0 to observations that are dated, say, in years."""
     wait = (rows.time - rows.origin).min()
-    if not rows.n_doses and wait > 20 * np.ptp(rows.time) > 0:
+    if not (rows.n_doses or observation.integration.outputs) and wait > 20 * np.ptp(rows.time) > 0:
         warnings.warn(
             f"The ODE has its initial values {wait:g} before the first observation, over 20 times "
             "as long as the observations span. If that is not meant, subtract its start from time.",

@@ -13,7 +13,8 @@ from pmnlme.data.records import Records
 from pmnlme.data.table import Data
 from pmnlme.model.evaluator import Density, Evaluator
 from pmnlme.model.graph import Graphs
-from pmnlme.observations.residual import ObservationModel
+from pmnlme.observations.at_risk import by_observation
+from pmnlme.observations.outputs import Outputs
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 
@@ -21,16 +22,20 @@ _POOLED_ROWS = 400
 
 
 def sample_subjects(rows: Records) -> Array:
-    """Evenly spaced subjects that hold a few hundred observations between them."""
+    """Evenly spaced subjects that hold a few hundred observations, and some of every output."""
     count = len(rows.counts)
     wanted = min(count, max(12, count * _POOLED_ROWS // len(rows.time)))
-    return np.linspace(0, count - 1, wanted).round().astype(int)
+    found = np.linspace(0, count - 1, wanted).round().astype(int)
+    for output in np.setdiff1d(rows.output, rows.output[rows.rows_of(found)]):
+        theirs = np.unique(rows.subject[rows.output == output])
+        found = np.union1d(found, theirs[:: 1 + len(theirs) // 6])
+    return found
 
 
 class Pooled:
     """The fit of one curve to a sample of the subjects, with the residual set from its errors."""
 
-    def __init__(self, graphs: Graphs, residual: ObservationModel, rows: Records) -> None:
+    def __init__(self, graphs: Graphs, residual: Outputs, rows: Records) -> None:
         self.subjects = sample_subjects(rows)
         self.rows, self.residual = rows.take(self.subjects), residual
         self._curve = Evaluator(graphs.curve, self.rows, compiled=False)
@@ -131,6 +136,8 @@ def _profiles(rows: Records) -> pd.DataFrame:
     latest = rows.latest_dose
     basics = {"subject": rows.subject, "time": rows.time, "response": rows.response}
     dosing = {"dose": latest[:, AMOUNT], "since_dose": rows.time - latest[:, TIME]}
+    if rows.outputs:
+        basics["output"] = np.array(rows.outputs)[rows.output]
     return pd.DataFrame({**dosing, **rows.columns, **basics})
 
 
@@ -143,12 +150,12 @@ def refuse_rows(data: Data, where: Array, problem: str) -> None:
         )
 
 
-def check_start(
-    graphs: Graphs, residual: ObservationModel, data: Data, rows: Records, phi: Array
-) -> None:
+def check_start(graphs: Graphs, residual: Outputs, data: Data, rows: Records, phi: Array) -> None:
     """Refuse a model that cannot describe the data at `phi`, of shape (param, subject, 1)."""
     refuse = partial(refuse_rows, data)
     curve = Evaluator(graphs.curve, rows, compiled=False)(phi)[:, 0]
+    # Where follow-up opens or ends with no event, nothing reads the hazard.
+    curve[np.isin(rows.output, residual.integration.outputs) & (rows.time == 0)] = 0
     refuse(
         ~np.isfinite(curve),
         "the curve is NaN or infinite at the start values. Change the starts, or give a "
@@ -160,6 +167,7 @@ def check_start(
         * bool(rows.schedule.opened_at_steady_state),
     )
     half = np.arange(1, len(curve), 2)
+    half = half[(rows.time[half] != 0) | (curve[half] != 0)]
     if len(half):
         again = Evaluator(graphs.curve, rows.pick(half), compiled=False)(phi)[:, 0]
         if again.shape != half.shape or np.abs(again - curve[half]).max() > 1e-3 * abs(curve).max():
@@ -167,8 +175,15 @@ def check_start(
                 "The curve must be elementwise: its value at one row may not depend on other "
                 "rows, as it does with sum, mean, max or indexing."
             )
-    refuse(*residual.impossible(rows.response, curve))
-    logp = Evaluator(graphs.pointwise, rows, compiled=False)(phi)[:, 0]
+    refuse(*residual.check(rows, curve))
+    pointwise = Evaluator(graphs.pointwise, rows, compiled=False)
+    if residual.integration.outputs:
+        nodes = pointwise.rows
+        wrong, problem = residual.check(
+            nodes, Evaluator(graphs.curve, nodes, compiled=False)(phi)[:, 0]
+        )
+        refuse(by_observation(nodes, wrong.astype(int)) > 0, problem)
+    logp = by_observation(pointwise.rows, pointwise(phi))[:, 0]
     refuse(
         ~np.isfinite(logp),
         f"the response is impossible under the {residual.name} observation model at the start "

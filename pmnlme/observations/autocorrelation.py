@@ -2,7 +2,8 @@
 
 The process is Markov. With ``rho = exp(-gap / tau)``, an error given all those before it is
 ``N(rho e_previous, 1 - rho^2)`` (Pinheiro and Bates 2000, section 5.3). A `series` is as in
-`Records.series`, and errors have the axes (row, set) unless stated otherwise.
+`Records.series`, and errors have the axes (row, set) unless stated otherwise. The functions that
+work in NumPy alone take the rows of one output.
 """
 
 from collections.abc import Mapping
@@ -42,7 +43,7 @@ def information_root(series: Mapping[str, Any], tau: Any) -> Any:
     mean is not, so its sign alternates and their products cancel in the sum over the rows.
     """
     gap, rho, spread = _step(series, tau, pt)
-    slope, sign = rho * gap / tau, 1 - 2 * (series["previous"][:, None] % 2)
+    slope, sign = rho * gap / tau, 1 - 2 * series["turn"][:, None]
     return slope / spread * (sign - np.sqrt(2) * rho / spread)
 
 

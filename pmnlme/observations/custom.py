@@ -31,7 +31,7 @@ class Observation(ObservationModel):
     ----------
     distribution
         Takes the curve's value and then the parameters by name, and returns a ``.dist()``.
-        Write it for one observation.
+        Write it for one observation. Arguments that get no `Param` or number are data columns.
     **params
         A `Param` for each, which never has a random effect, or a number to hold it at. One
         with no start is given one from the data.
@@ -41,6 +41,7 @@ class Observation(ObservationModel):
     >>> Observation(lambda f, sigma: pm.StudentT.dist(4, mu=f, sigma=sigma),
     ...             sigma=Param(None, "log"))
     >>> Observation(lambda f: pm.Poisson.dist(f))
+    >>> Observation(lambda f, n: pm.Binomial.dist(n, logit_p=f))
     >>> Observation(lambda f, top: pm.OrderedLogistic.dist(f, [0, top]), top=Param(None, "log"))
     """
 
@@ -48,10 +49,10 @@ class Observation(ObservationModel):
         from pmnlme.runtime.pymc_internals import distribution_name
 
         names = list(inspect.signature(distribution).parameters)[1:]
-        if set(names) != set(params):
+        if set(params) - set(names):
             raise ValueError(
                 f"After the curve's value the distribution takes [{listing(names)}], but was "
-                f"given [{listing(params)}]. Give each a Param or a number."
+                f"given [{listing(params)}]."
             )
         self.params = {
             name: replace(value, random=False)
@@ -59,13 +60,17 @@ class Observation(ObservationModel):
             else Param(value, random=False, estimate=False)
             for name, value in params.items()
         }
-        self._distribution = Distribution(distribution, list(self.params))
+        self.columns = [name for name in names if name not in params]
+        self._reads = [*self.params, *self.columns]
+        self._distribution = Distribution(distribution, self._reads)
         variable = self._distribution.single()[0]
         self.name = distribution_name(variable)
         self.equation = f"y ~ {self.name}({', '.join(['f', *names])})"
         self.discrete = not variable.dtype.startswith("float")
         shares = category_probabilities(variable)
         self._categories = None if shares is None else shares.type.shape[-1]
+        count = 2 if self.name == "Bernoulli" else self._categories
+        self.categories = tuple(map(float, range(count or 0)))
 
     def logp(self, y: Any, f: Any, values: Values) -> TensorVariable:
         """PyMC's log-density, with minus infinity in place of its errors."""
@@ -79,7 +84,7 @@ class Observation(ObservationModel):
 
     def _through(self, kind: str, y: Any, f: Any, values: Values) -> TensorVariable:
         try:
-            return self._distribution.log_probability(kind, y, f, *map(values.get, self.params))
+            return self._distribution.log_probability(kind, y, f, *map(values.get, self._reads))
         except NotImplementedError:
             raise ValueError(
                 f"PyMC has no {kind} for {self.name}, which these data need."
@@ -87,7 +92,7 @@ class Observation(ObservationModel):
 
     def random(self, f: Any, values: Values, rng: Any, rows: Records | None = None) -> Any:
         """Simulated responses."""
-        arguments = np.array(np.broadcast_arrays(f, *(values[name] for name in self.params)))
+        arguments = np.array(np.broadcast_arrays(f, *(values[name] for name in self._reads)))
         usable, drawn = np.isfinite(arguments).all(axis=0), np.full(arguments.shape[1:], np.nan)
         drawn[usable] = self._distribution.draw(arguments[:, usable], int(rng.integers(2**31)))
         return drawn
@@ -105,10 +110,11 @@ class Observation(ObservationModel):
             return {}
         some = slice(None, None, 1 + len(y) // _ROWS)
         y, f, unit = y[some], f[some], np.maximum(f.std(axis=0), 1)
+        columns = [rows.columns[name][some, None] for name in self.columns]
 
         def loglik(working: Array) -> Array:
             natural = [param.natural(x)[None] for param, x in zip(params, working, strict=True)]
-            logp = interpret_graph(self._pointwise)(y, f, *natural)[0]
+            logp = interpret_graph(self._pointwise)(y, f, *natural, *columns)[0]
             return np.where(np.isfinite(logp), logp, _IMPOSSIBLE).sum(axis=0)
 
         given = [param.working(error if param.start is None else param.start) for param in params]
@@ -139,6 +145,7 @@ class Observation(ObservationModel):
     @cached_property
     def _pointwise(self) -> FrozenFunctionGraph:
         y, f, values = pt.dcol("y"), pt.dmatrix("f"), {name: pt.drow(name) for name in self.params}
+        values |= {name: pt.dcol(name) for name in self.columns}
         return FrozenFunctionGraph.from_io([y, f, *values.values()], [self.logp(y, f, values)])
 
     def __getstate__(self) -> dict[str, Any]:

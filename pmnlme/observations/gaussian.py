@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pytensor.tensor as pt
@@ -42,7 +42,8 @@ class Gaussian(ObservationModel):
     def __init__(self, name: str, *, autocorrelated: bool = False, **params: Param | float) -> None:
         if not isinstance(name, str) or name not in self.KINDS:
             raise ValueError(
-                f"residual must be one of {listing(self.KINDS)} or an Observation, not {name!r}."
+                f"residual must be one of {listing(self.KINDS)}, an Observation, Ordinal() or "
+                f"Event(), not {name!r}."
             )
         check_switches(autocorrelated=autocorrelated)
         self.name, self.autocorrelated = name, bool(autocorrelated)
@@ -62,6 +63,17 @@ class Gaussian(ObservationModel):
             else Param(value, "log", random=False, estimate=False)
             for key, value in given.items()
         }
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """See `ObservationModel`."""
+        return {"name": self.name, "autocorrelated": self.autocorrelated}
+
+    def for_rows(self, rows: Records) -> Self:
+        """Autocorrelation needs a series."""
+        if self.autocorrelated and np.isinf(rows.series["gap"]).all():
+            raise ValueError("Autocorrelation needs a subject with more than one observation.")
+        return self
 
     def _sd(self, f: Any, values: Values) -> Any:
         terms = [
@@ -98,7 +110,8 @@ class Gaussian(ObservationModel):
         errors = super().iwres(rows, f, values)
         if not self.autocorrelated:
             return errors
-        return autocorrelation.innovations(rows.series, errors[:, None], values[TIME], np)[0][:, 0]
+        tau = np.reshape(values[TIME], (-1, 1))
+        return autocorrelation.innovations(rows.series, errors[:, None], tau, np)[0][:, 0]
 
     def held_out(self, rows: Records, logp: Array, f: Array, values: Values) -> Array:
         """Under autocorrelation, the next response has a say too."""

@@ -1,8 +1,8 @@
 """How observations scatter around the curve."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import pytensor.tensor as pt
@@ -22,8 +22,20 @@ class ObservationModel(ABC):
     name: str
     equation: str
     params: Mapping[str, Param]
+    columns: Sequence[str] = ()  # of the data; they come among the `values`, as parameters do
     discrete: bool = False
     autocorrelated: bool = False
+    integrated: bool = False  # whether the curve is a hazard
+    categories: tuple[float, ...] = ()
+
+    @property
+    def settings(self) -> dict[str, Any] | None:
+        """The arguments that make this model again, but for its parameters; None if one is code."""
+        return None
+
+    def for_rows(self, rows: Records) -> Self:
+        """With whatever it learns from the fitted rows."""
+        return self
 
     @abstractmethod
     def logp(self, y: Any, f: Any, values: Values) -> TensorVariable:
@@ -62,18 +74,13 @@ class ObservationModel(ABC):
         """The rows that this model cannot be fitted to, whatever the curve, and why."""
         return np.zeros(len(rows.time), dtype=bool), ""
 
-    def values(self, phi: Array) -> Values:
-        """Its parameters by name, from working values (..., param) of which they are the last."""
-        return {
-            name: param.natural(phi[..., at])
-            for at, (name, param) in enumerate(self.params.items(), -len(self.params))
-        }
+    def target(self, rows: Records) -> Array:
+        """The values of the curve that would suit the responses, to start from; or NaN."""
+        return rows.response
 
-    def replicate(self, rows: Records, f: Array, values: Values, rng: Any) -> Array:
-        """Simulated responses, censored like the data if `f` is the curve at `rows`."""
-        if np.shape(f)[-1:] != rows.time.shape:
-            return self.random(f, values, rng)
-        return rows.censor(self.random(f, values, rng, rows))[0]
+    def expected(self, f: Array, values: Values) -> Array:
+        """The curve as it is set against the responses."""
+        return f
 
     def weighted(self, y: Array, f: Array, values: Values) -> Array:
         """The errors in units of their standard deviation, here found by simulation."""

@@ -12,7 +12,8 @@ from pmnlme.data.doses import TIME
 from pmnlme.data.records import Records
 from pmnlme.likelihood.labelled import observations, plain
 from pmnlme.model.estimates import Estimates
-from pmnlme.model.model import Detached
+from pmnlme.model.event_times import EventTimes
+from pmnlme.model.model import Detached, Model
 from pmnlme.report.results import (
     Inference,
     estimate,
@@ -29,6 +30,7 @@ _GRID = 120  # points on each curve
 _POINTS = 500_000  # on the fine curves of all subjects together, and again on the coarse ones
 _BLOCK = 1_000_000  # simulated values that are worked on at once
 _KEPT = 8_000_000  # simulated values kept for predictive checks, unless that is too few data sets
+_HISTORIES = 200  # simulated data sets of events
 _FEWEST = 39  # data sets: their range holds one more with probability 0.95
 
 
@@ -54,11 +56,15 @@ def checks(result: Any) -> xr.Dataset:
         model, rows, rng = found.model, found.model.rows, np.random.default_rng(0)
         mean, count = found.point.mean(), int(np.clip(3_000_000 // model.data.n_obs, 200, 1000))
         typical, own = model.curve(rows)(found.both.T).T
-        observation, values = model.observation, model.observation.values(mean[0, 0])
+        observation, individual = model.observation, found.both[1:]
+        values = observation.values(rows, mean[0])
+        values |= {name: each[0] for name, each in model.cumulative_hazard(individual).items()}
         estimates = found.draws(count, rng)[0] if is_posterior(result) else found.point
         size = len(rows.time)
         kept = np.empty((np.clip(_KEPT // size, _FEWEST, count), size), np.float32)
         iwres, errors = observation.iwres(rows, own, values), np.empty(size)
+        typical, own = (observation.expected(rows, each, values) for each in (typical, own))
+        kinds = _kinds(estimates.take(slice(_HISTORIES)), rng)
         limits = rows.censor(np.full((2, size), [[-np.inf], [np.inf]]))[0]
         if model.levels:
             # The predictive checks draw new groups. The npde would then be correlated within a
@@ -90,6 +96,7 @@ def checks(result: Any) -> xr.Dataset:
                 eta=(("subject", "param"), found.eta[:, model.population().random]),
                 terms=("term", np.array(list(dict.fromkeys(terms)), dtype=object)),
             )
+            .merge(kinds)
             .assign_coords(
                 subject=plain(model.data.subjects),
                 param=np.array(model.random_effects, dtype=object),
@@ -97,6 +104,38 @@ def checks(result: Any) -> xr.Dataset:
         )
 
     return _stored_or(result, "checks", compute)
+
+
+def _kinds(estimates: Estimates, rng: np.random.Generator) -> xr.Dataset:
+    """The categories of the outputs that have them, and simulated first events of the hazards.
+
+    A ``follow_up`` is a subject's last row of a hazard.
+    """
+    model, found = estimates.model, xr.Dataset()
+    parts = model.observation.parts
+    if pairs := [(part.number, each) for part in parts for each in part.model.categories]:
+        found["categories"] = ("category", "output_and_value"), np.array(pairs)
+    if not (hazards := [EventTimes(model, model.rows, x) for x in parts if x.model.integrated]):
+        return found
+    phi = estimates.mean() + new_effects(estimates, model.data.n_subjects, _HISTORIES, rng)
+    phi += model.membership.draw(estimates.level_chols, _HISTORIES, rng)
+    first = np.array([np.hstack([each.first(own, rng) for each in hazards]) for own in phi])
+    found.coords["follow_up"] = np.concatenate([each.last for each in hazards])
+    found["first_time"], found["first_event"] = (
+        (("history", "follow_up"), first[:, k]) for k in (0, 1)
+    )
+    return found.assign(hazards=("hazard", list(model.observation.integration.outputs)))
+
+
+def categories_of(found: xr.Dataset, output: int) -> Array:
+    """An output's categories, from `checks`; a continuous one has none."""
+    pairs = np.asarray(found.get("categories", np.zeros((0, 2))))
+    return pairs[pairs[:, 0] == output, 1]
+
+
+def hazards_of(found: xr.Dataset) -> list[int]:
+    """The numbers of the outputs that are hazards, from `checks` or `curves`."""
+    return np.asarray(found.get("hazards", [])).tolist()
 
 
 def _simulations(
@@ -131,10 +170,15 @@ def finely_drawn(rows: Records) -> Array:
     )
 
 
-def on_grid(rows: Records, fine: Array) -> Records:
-    """The rows and a grid through each period, which is coarse but for the subjects in `fine`."""
+def on_grid(model: Model, rows: Records, fine: Array) -> Records:
+    """The rows and a grid through each period, which is coarse but for the subjects in `fine`.
+
+    Each point comes once for each output that is measured.
+    """
     first = np.flatnonzero(np.diff(rows.period, prepend=-1))
     begin = np.where(rows.dosed, rows.origin, rows.time)[first]
+    if model.observation.integration.outputs:
+        begin = np.minimum(begin, rows.origin[first])
     end = np.maximum.reduceat(rows.time, first)
     sizes = np.where(
         np.isin(rows.subject[first], fine), _GRID, np.clip(_POINTS // len(first), 2, _GRID)
@@ -147,7 +191,14 @@ def on_grid(rows: Records, fine: Array) -> Records:
     order = np.lexsort((time, period))
     # Each point takes its data columns from the row before it in its period, or the first.
     source = np.concatenate([np.arange(len(rows.time)), first[of]])[order]
-    return rows.pick(np.maximum.accumulate(source), time=time[order]).after_doses()
+    points = rows.pick(np.maximum.accumulate(source), time=time[order]).after_doses()
+    return points.for_outputs([part.number for part in model.observation.parts])
+
+
+def shown_curves(model: Model, rows: Records, phi: Array) -> Array:
+    """The curve (set, row) as it is set against the responses, at `phi` (set, subject, param)."""
+    observation = model.observation
+    return observation.expected(rows, model.curve(rows)(phi.T).T, observation.values(rows, phi))
 
 
 def curves(result: Any, subjects: Array | None = None) -> xr.Dataset:
@@ -159,8 +210,8 @@ def curves(result: Any, subjects: Array | None = None) -> xr.Dataset:
             fine = finely_drawn(rows)
         else:
             rows = rows.pick(rows.rows_of(np.sort(fine)))
-        points = on_grid(rows, fine)
-        typical, own = found.model.curve(points)(found.both.T).T
+        points = on_grid(found.model, rows, fine)
+        typical, own = shown_curves(found.model, points, found.both)
         columns = {
             "subject": points.subject,
             "period": points.period,
@@ -168,7 +219,10 @@ def curves(result: Any, subjects: Array | None = None) -> xr.Dataset:
             "population": typical,
             "individual": own,
         }
-        return xr.Dataset({name: ("point", values) for name, values in columns.items()})
+        columns |= {"output": points.output} if points.outputs else {}
+        drawn = xr.Dataset({name: ("point", values) for name, values in columns.items()})
+        hazards = list(found.model.observation.integration.outputs)
+        return drawn.assign(hazards=("hazard", hazards)) if hazards else drawn
 
     return _stored_or(result, "curves", compute)
 
@@ -195,10 +249,12 @@ def residuals(result: Any) -> pd.DataFrame:
 
     iwres is the error from the individual prediction in standard deviations, and is missing for
     a censored value; under autocorrelation it is given the error before it. npde are standard
-    normal under the right model. The index is the table's.
+    normal under the right model. The index is the table's. For `Ordinal` the predictions are mean
+    categories. For `Event` they are hazards, iwres is the deviance residual, and npde is missing.
     """
     found = checks(result).rename(subject="subjects").rename(label="subject", y="response")
     names = ["subject", "time", "response", "censored", "population", "individual", "iwres", "npde"]
+    names[2:2] = ["output"] * ("output" in found)
     return pd.DataFrame(
         {name: found[name].to_numpy() for name in names}, origin(result).data.table.index
     )

@@ -1,7 +1,6 @@
 """What the responses in a table to predict say about its subjects' random effects."""
 
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -10,10 +9,11 @@ from pmnlme.data.records import Records
 from pmnlme.likelihood.individuals import Individuals
 from pmnlme.likelihood.modes import integrate
 from pmnlme.likelihood.propagation import factors
-from pmnlme.model.evaluator import Density, Evaluator
+from pmnlme.model.evaluator import Density
 from pmnlme.model.graph import Graphs
 from pmnlme.model.model import Model
 from pmnlme.observations.autocorrelation import TIME, log_dependence
+from pmnlme.observations.outputs import Output
 from pmnlme.report.results import Inference
 from pmnlme.report.targets import Targets
 from pmnlme.runtime.arrays import Array
@@ -37,8 +37,12 @@ def condition(found: Inference, targets: Targets, mean: Array) -> tuple[Array, I
     wrong, problem = model.observation.check(rows)
     if len(refused := targets.subjects[informed][np.unique(rows.subject[wrong])]):
         raise ValueError(f"The responses of subjects {listing(refused)}: {problem}")
-    density = Density(Graphs(model.template, model.observation, rows).density, rows, compiled=False)
     earlier = model.rows.pick(old)
+    # The time at risk that the fitted rows cover is not counted again.
+    covered = pd.Series(earlier.time).groupby([earlier.subject, earlier.output]).max()
+    since = covered.reindex(pd.MultiIndex.from_arrays([known[rows.subject], rows.output]))
+    rows = model.observation.integration.with_nodes(rows, since.fillna(0).to_numpy())
+    density = Density(Graphs(model.template, model.observation, rows).density, rows, compiled=False)
     if len(returning := np.flatnonzero(np.isin(known, earlier.subject))):
         before = Density(model.graphs.density, earlier.take(known[returning]), compiled=False)
         shift = point.mean()[0, known[returning]] - mean[informed[returning]]
@@ -99,14 +103,20 @@ def _evidence(targets: Targets, fitted: Records) -> tuple[Array, Array]:
 
     def keys(subject: Array, rows: Records) -> pd.MultiIndex:
         # Rounded, as a table may have been through a file since the fit.
-        parts = [subject, rows.time.round(8), rows.response.astype(np.float32), rows.censored]
+        parts = [
+            subject,
+            rows.output,
+            rows.time.round(8),
+            rows.response.astype(np.float32),
+            rows.censored,
+        ]
         replicate = pd.Series(subject).groupby(parts).cumcount()
         return pd.MultiIndex.from_arrays([*parts, replicate.to_numpy()])
 
     new = keys(targets.known[rows.subject], rows)
     old = keys(fitted.subject[earlier], fitted.pick(earlier))
     fresh = ~new.isin(old)
-    replaced = old.droplevel([2, 3, 4]).isin(new[fresh].droplevel([2, 3, 4])) & ~old.isin(new)
+    replaced = old.droplevel([3, 4, 5]).isin(new[fresh].droplevel([3, 4, 5])) & ~old.isin(new)
     return measured[fresh], earlier[~replaced]
 
 
@@ -128,34 +138,36 @@ class _WithEarlier(Density):
         values = self._new(phi)
         now = phi[:, self._returning]
         values[self._returning] += self._earlier(then := now + self._shift.T[..., None])
-        if self._model.observation.autocorrelated:
-            values[self._returning] += np.nan_to_num(self._joined(now, then))
+        for part in (x for x in self._model.observation.parts if x.model.autocorrelated):
+            values[self._returning] += np.nan_to_num(self._joined(part, now, then))
         return values
 
-    @cached_property
-    def _curves(self) -> list[Evaluator]:
-        return list(map(self._model.curve, (self.rows.take(self._returning), self._earlier.rows)))
-
-    def _joined(self, *phis: Array) -> Array:
+    def _joined(self, part: Output, *phis: Array) -> Array:
         """What autocorrelated errors gain from making one series, in a subject with no reset."""
-        observation, parts = self._model.observation, [each.rows for each in self._curves]
-        values = observation.values(phis[0][:, 0].T)
-        errors = [
-            observation.weighted(curve.rows.response[:, None], curve(phi), values)
-            for curve, phi in zip(self._curves, phis, strict=True)
-        ]
+        parts, errors, taus = [], [], []
+        both = self.rows.take(self._returning), self._earlier.rows
+        for rows, phi in zip(both, phis, strict=True):
+            parts.append(rows := rows.pick(np.flatnonzero(rows.output == part.number)))
+            if not len(rows.time):
+                return np.zeros(phi.shape[1:])
+            values = part.own(self._model.observation.values(rows, phi.T), np.transpose)
+            errors.append(
+                part.model.weighted(rows.response[:, None], self._model.curve(rows)(phi), values)
+            )
+            taus.append(np.broadcast_to(values[TIME], errors[-1].shape))
         subject, time = (
             np.concatenate([getattr(x, k) for x in parts]) for k in ("subject", "time")
         )
         order = np.lexsort((time, subject))
         first, gap = np.diff(subject[order], prepend=-1) > 0, np.diff(time[order], prepend=0)
         series = {"previous": np.arange(len(gap)) - ~first, "gap": np.where(first, np.inf, gap)}
-        gained = log_dependence(series, np.vstack(errors)[order], values[TIME])
-        gained, unbroken = np.add.reduceat(gained, np.flatnonzero(first)), True
-        for rows, own in zip(parts, errors, strict=True):
-            gained -= np.add.reduceat(log_dependence(rows.series, own, values[TIME]), rows.starts)
-            unbroken &= np.add.reduceat(np.isinf(rows.series["gap"]), rows.starts, dtype=int) == 1
-        return np.where(np.reshape(unbroken, (-1, 1)), gained, 0)
+        gained, breaks = np.zeros(phis[0].shape[1:]), np.zeros((2, len(self._returning)))
+        joined = log_dependence(series, np.vstack(errors)[order], np.vstack(taus)[order])
+        np.add.at(gained, subject[order], joined)
+        for rows, own, tau, count in zip(parts, errors, taus, breaks, strict=True):
+            np.subtract.at(gained, rows.subject, log_dependence(rows.series, own, tau))
+            np.add.at(count, rows.subject, np.isinf(rows.series["gap"]))
+        return np.where((breaks == 1).all(axis=0)[:, None], gained, 0)
 
     def take(self, subjects: Array) -> Density:  # type: ignore[override]
         at = pd.Index(self._returning).get_indexer(pd.Index(subjects))

@@ -7,14 +7,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pmnlme.data.columns import to_numbers
 from pmnlme.data.genotypes import Genotypes
+from pmnlme.data.records import Records
 from pmnlme.data.table import Data
 from pmnlme.model.estimates import Estimates
+from pmnlme.model.event_times import Redraw
 from pmnlme.model.model import Model
 from pmnlme.report.conditioning import condition
 from pmnlme.report.results import estimate, is_posterior, new_effects, takes_draws
+from pmnlme.report.strata import Wanted
 from pmnlme.report.targets import Targets
-from pmnlme.runtime.arrays import chunks
+from pmnlme.runtime.arrays import Array, chunks
 from pmnlme.runtime.messages import listing
 from pmnlme.runtime.running import Seed, running
 
@@ -27,6 +31,7 @@ def predict(
     data: Data | pd.DataFrame | Genotypes | None = None,
     *,
     times: Any = None,
+    output: Wanted = None,
     level: str = "population",
     interval: str | None = "confidence",
     probability: float = 0.95,
@@ -46,6 +51,9 @@ def predict(
         covariates that it leaves out.
     times
         Predict at these times for every subject, in place of the rows' own.
+    output
+        With several outputs, the one or more to predict; the table then has a column ``output``.
+        A row that names no output, as with `times`, is predicted for each that the data measure.
     level
         ``"population"`` sets the random effects to zero. ``"individual"`` uses each subject's
         own, given its responses in the fit and in `data`. One that is in both counts once, and a
@@ -55,7 +63,7 @@ def predict(
     interval
         ``"confidence"`` for the curve, ``"prediction"`` for a new observation (at the population
         level, of a new subject in new groups), or None. Both carry the uncertainty of the
-        estimates.
+        estimates. For a hazard, ``"prediction"`` is about a new subject's hazard.
     probability, draws
         The interval's coverage, and the number of simulations behind it.
     random_seed, progressbar
@@ -71,10 +79,12 @@ def predict(
     rng = np.random.default_rng(random_seed)
     with running(progressbar) as progress:
         found = estimate(result)
-        model, targets = found.model, Targets.read(found.point, data, times)
+        model, targets = found.model, Targets.read(found.point, data, times, output)
         rows, mean = targets.rows, found.point.mean(targets.covariates)
         members, known, own = targets.membership, targets.known >= 0, None
         values = mean.copy()
+        if interval == "prediction":
+            _check_observed(model, rows)
         if level == "individual":
             members.check_unmoved(targets.subjects, targets.known)
             if problem := members.missing_labels(targets.subjects, made_up=True):
@@ -107,8 +117,12 @@ def predict(
             phi += effects
         tails, bounds = [(1 - probability) / 2, (1 + probability) / 2], []
         for part in chunks(len(rows.time), max(1, draws // 4)):
-            curve, response = model.draw(rows.pick(np.arange(len(rows.time))[part]), phi, rng)
-            drawn = curve if interval == "confidence" else response
+            some = rows.pick(np.arange(len(rows.time))[part])
+            drawn = (
+                model.curve(some)(phi.T).T
+                if interval == "confidence"
+                else model.draw(some, phi, rng)[1]
+            )
             quantile = np.nanquantile if np.isnan(drawn).any() else np.quantile
             bounds.append(quantile(drawn, tails, axis=0))
             progress.show("Intervals", part.start, len(rows.time))
@@ -128,8 +142,8 @@ def simulate(
 ) -> pd.DataFrame:
     """The data's records with simulated responses for new subjects, and a column ``replicate``.
 
-    The groups of every level get new effects too. Responses are censored at the data's limits. The
-    table can be passed back to `Data`.
+    The groups of every level get new effects too. Responses are censored at the data's limits. An
+    `Event` gets new rows, within each subject's follow-up. The table can be passed back to `Data`.
 
     Parameters
     ----------
@@ -159,6 +173,11 @@ def simulate(
         model, targets = estimates.model, Targets.read(estimates, data)
         if problem := targets.membership.missing_labels(targets.subjects, made_up=False):
             raise ValueError(problem)
+        if len(np.unique(targets.source)) < len(targets.source):
+            raise ValueError(
+                f"Each row must say in {model.data.names['output']!r} which output it is."
+            )
+        _check_observed(model, targets.rows)
         effects = new_effects(estimates, len(targets.known), replicates, rng)
         effects += targets.membership.draw(estimates.level_chols, replicates, rng)
         phi = estimates.mean(targets.covariates) + effects
@@ -171,4 +190,44 @@ def simulate(
             column[:, targets.source] = values
             table[name] = column.ravel()
     name = "replicate_" if "replicate" in table else "replicate"
-    return table.assign(**{name: np.repeat(np.arange(replicates), len(records))})
+    table[name] = np.repeat(np.arange(replicates), len(records))
+    if not np.isin(targets.rows.output, model.observation.integration.outputs).any():
+        return table
+    with running():
+        return _with_events(table, names, Redraw(model, targets.rows), targets, phi, rng)
+
+
+def _with_events(
+    table: pd.DataFrame,
+    names: Mapping[str, Any],
+    redraw: Redraw,
+    targets: Targets,
+    phi: Array,
+    rng: np.random.Generator,
+) -> pd.DataFrame:
+    """The replicates' records with new rows for the events, each subject's in order of time."""
+    records, found = targets.records, []
+    times, subject = to_numbers(records[names["time"]]), pd.factorize(records[names["subject"]])[0]
+    others = np.setdiff1d(np.arange(len(records)), targets.source)
+    for replicate, own in enumerate(phi):
+        source, time, response, end = redraw(own, rng)
+        ends = np.full(subject.max() + 1, np.inf)
+        ends[subject[targets.source]] = end[targets.rows.subject]
+        kept = others[~(times[others] > ends[subject[others]])]
+        at, time = np.append(targets.source[source], kept), np.append(time, times[kept])
+        order = np.lexsort((at, time, subject[at]))
+        response = np.append(response, np.full(len(kept), np.nan))
+        found.append((at[order] + replicate * len(records), time[order], response[order]))
+    at, time, response = map(np.concatenate, zip(*found, strict=True))
+    table = table.iloc[at].reset_index(drop=True)
+    table[names["time"]] = time
+    table[names["response"]] = np.where(np.isnan(response), table[names["response"]], response)
+    return table
+
+
+def _check_observed(model: Model, rows: Records) -> None:
+    if len(lacking := np.setdiff1d(rows.output, model.rows.output)):
+        raise ValueError(
+            f"The fitted data do not measure {listing([rows.outputs[at] for at in lacking])}, so "
+            "it has a curve but no observation model."
+        )

@@ -11,10 +11,11 @@ from pmnlme.data.alleles import align, take_alleles, warn_of_unknown_alleles
 from pmnlme.data.clock import ORDERS
 from pmnlme.data.columns import column_of, tidy, to_labels, to_numbers
 from pmnlme.data.event_reader import plain_header
-from pmnlme.data.events import EVENT_COLUMNS, ROLES, Events, check_flags, event_names, output_names
+from pmnlme.data.events import EVENT_COLUMNS, ROLES, Events, check_flags, event_names
 from pmnlme.data.labels import as_id, as_text, as_value, fold, recode
 from pmnlme.data.matching import text_columns
 from pmnlme.data.missing import with_numbers
+from pmnlme.data.outputs import output_names
 from pmnlme.data.table import Data
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
@@ -122,7 +123,9 @@ class Request:
             events.check_nothing_is_lost()
             asked = events.samples
         table[response] = events.response if old.events else to_numbers(table[response])
-        names = {**old.names} | ({} if old.names["censored"] in table else {"censored": None})
+        names = {**old.names} | {
+            x: None for x in ("censored", "output") if old.names.get(x) not in table
+        }
         rows = np.flatnonzero(asked)
         request = cls(table, [], names, old.events, rows, index[rows], shown, labelled)
         return request._narrowed(old, wanted, alleles)
@@ -136,7 +139,9 @@ class Request:
                 columns={name: fitted.get(key, key) for key, name in event_names(table).items()}
             )
             own = event_names(table)
+            output = next((x for x in table if x.upper() == str(names.get("output")).upper()), None)
             names = {"subject": own["ID"], "time": own["TIME"], "response": own["DV"], "dose": None}
+            names["output"] = output
             wanted = [*wanted, *own.values(), *output_names(table)]
         read = [*wanted, *names.values()]
         parts = [each.loc[:, each.columns.isin(read)] for each in (table, *self.tables)]

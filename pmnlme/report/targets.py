@@ -1,6 +1,6 @@
 """The rows at which to predict or simulate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -8,17 +8,20 @@ import pandas as pd
 
 from pmnlme.data.columns import sort_labels, to_labels, to_numbers
 from pmnlme.data.covariates import Covariates
-from pmnlme.data.events import DOSE_COLUMNS, EVENT_COLUMNS, event_names, output_names
+from pmnlme.data.events import DOSE_COLUMNS, EVENT_COLUMNS, event_names
 from pmnlme.data.genotypes import Genotypes
+from pmnlme.data.outputs import output_labels, output_names
 from pmnlme.data.records import Records
 from pmnlme.data.table import Data
 from pmnlme.model.estimates import Estimates
 from pmnlme.model.membership import Membership
 from pmnlme.model.model import Model
+from pmnlme.model.outputs import refuse_several
 from pmnlme.report import history
 from pmnlme.report.history import Timeline
 from pmnlme.report.request import Request
-from pmnlme.runtime.arrays import Array
+from pmnlme.report.strata import Wanted, chosen_outputs
+from pmnlme.runtime.arrays import Array, ranges
 from pmnlme.runtime.messages import listing
 
 
@@ -44,9 +47,46 @@ class Targets:
 
     @classmethod
     def read(
-        cls, estimates: Estimates, new: Data | pd.DataFrame | Genotypes | None, times: Any = None
+        cls,
+        estimates: Estimates,
+        new: Data | pd.DataFrame | Genotypes | None,
+        times: Any = None,
+        output: Wanted = None,
     ) -> Self:
-        """The fitted rows, new data or a new table; at `times` for each subject if given."""
+        """The fitted rows, new data or a new table; at `times` for each subject if given.
+
+        A row that names no output is repeated for each of `output`. One that names another is not
+        asked for.
+        """
+        wanted = list(chosen_outputs(estimates.model.data, output, measured=False))
+        return cls._read(estimates, new, times)._for_outputs(wanted, output is not None)
+
+    def _for_outputs(self, wanted: list[int], only: bool) -> Self:
+        rows = self.rows
+        if not rows.outputs:
+            return self
+        counts = np.where(rows.output < 0, len(wanted), 1)
+        at, first = np.arange(len(counts)).repeat(counts), np.cumsum(counts) - counts
+        output = np.where(rows.output[at] < 0, np.array(wanted)[ranges(0, counts)], rows.output[at])
+        order, index = (
+            ranges(first[self.order], counts[self.order]),
+            self.index.repeat(counts[self.order]),
+        )
+        if not (asked := np.isin(output[order], wanted) | (not only)).any():
+            raise ValueError("No row is of that output. Give times=, or rows that name no output.")
+        return replace(
+            self,
+            rows=rows.pick(at, output=output),
+            measured=self.measured[at],
+            order=order[asked],
+            index=index[asked],
+            source=self.source[at],
+        )
+
+    @classmethod
+    def _read(
+        cls, estimates: Estimates, new: Data | pd.DataFrame | Genotypes | None, times: Any
+    ) -> Self:
         model, old = estimates.model, estimates.model.data
         if times is not None:
             times = to_numbers(pd.Series(np.atleast_1d(times), name="times"))
@@ -60,7 +100,7 @@ class Targets:
             x.grouping.by for x in model.level_terms
         ]
         keys = [name for name in dict.fromkeys(keys) if name != old.names["subject"]]
-        wanted = list(dict.fromkeys([*needed, *keys]))
+        wanted = list(dict.fromkeys([*needed, *model.observation.columns, *keys]))
         read = [*wanted, *filter(None, [old.names["dose"]])]
         if new is None:
             new = pd.DataFrame({old.names["subject"]: old.subjects})
@@ -80,7 +120,8 @@ class Targets:
         subjects, index, source = np.arange(old.n_subjects), old.table.index, old.observed
         if times is not None:
             first = rows.starts.repeat(len(times))
-            rows = rows.pick(first, time=np.tile(times, len(subjects)))
+            output = np.full(len(first), -1 if rows.outputs else 0)
+            rows = rows.pick(first, time=np.tile(times, len(subjects)), output=output)
             index, source = pd.RangeIndex(len(first)), source[first]
         every, records = np.arange(len(index)), old.covariates.records
         return cls(
@@ -167,6 +208,12 @@ class Targets:
         if events:
             data.rows = data.rows.after_doses(facts["free"])
 
+        if old.rows.outputs:
+            output = _outputs(request, facts, old)
+            data.rows = replace(data.rows, output=output, outputs=old.rows.outputs)
+        else:
+            refuse_several(data, model.template)
+
         asked = facts["asked"]
         order = np.argsort(asked)[(asked < 0).sum() :]
         # As in `Data`, the user's records are sorted by subject.
@@ -187,7 +234,30 @@ class Targets:
     def frame(self, **columns: Array) -> pd.DataFrame:
         """Values for the rows that were asked for, beside their subjects and times."""
         place = {"subject": self.subjects[self.rows.subject], "time": self.rows.time}
+        if self.rows.outputs:
+            place["output"] = np.array(self.rows.outputs)[self.rows.output]
         return pd.DataFrame(place | columns).iloc[self.order].set_axis(self.index)
+
+
+def _outputs(request: Request, facts: dict[str, Array], old: Data) -> Array:
+    """The number of each sample's output, or -1 where it names none."""
+    column, names = request.names.get("output"), old.rows.outputs
+    labels = output_labels(request.table, column).iloc[facts["source"]].mask(facts["made"])
+    named = labels.map(lambda label: old.output_of.get(label, label))
+    found = pd.Index(names).get_indexer(pd.Index(named))
+    if len(wrong := labels[(found < 0) & labels.notna()].unique()):
+        raise ValueError(
+            f"Column {column!r} holds {listing(wrong)}; the outputs are {listing(names)}."
+        )
+    if len(measured := np.unique(old.rows.output)) == 1:
+        return np.where(
+            (found < 0) & ~facts["made"] & ~np.isnan(facts["response"]), measured, found
+        )
+    if ((found < 0) & ~np.isnan(facts["response"])).any():
+        raise ValueError(
+            f"A row with a response must say in {old.names['output']!r} which output it measures."
+        )
+    return found
 
 
 def _with_keys(table: pd.DataFrame, model: Model) -> pd.DataFrame:
@@ -214,7 +284,7 @@ def _as_fitted(labels: pd.Series, by: str, old: Data) -> pd.Series:
 
 def _only_time_varies(model: Model) -> bool:
     """Whether all of a subject's records have the same doses behind them and the same columns."""
-    data, columns = model.data, set(model.template.columns)
+    data, columns = model.data, {*model.template.columns, *model.observation.columns}
     own = columns & {data.names["time"], data.names["response"]}
     return not (data.events or own or any(map(data.covariates.varies, columns)))
 

@@ -7,14 +7,17 @@ from typing import Any
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import get_mode, optdb
+from pytensor.gradient import NullTypeGradError
 from pytensor.graph import clone_replace, graph_inputs, graph_rewriter, vectorize_graph
 from pytensor.graph.fg import FrozenFunctionGraph as FrozenFunctionGraph
 from pytensor.graph.traversal import toposort
+from pytensor.graph.utils import MethodNotDefined
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.basic import CategoricalRV
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomGeneratorType
 
+NO_DERIVATIVE = NullTypeGradError, NotImplementedError, MethodNotDefined
 _STACKS = (pt.basic.Join, pt.basic.MakeVector)
 
 

@@ -11,7 +11,7 @@ from pmnlme.model.model import Model
 from pmnlme.model.starts import Pooled
 from pmnlme.population.scales import Scales
 from pmnlme.runtime.arrays import Array
-from pmnlme.saem.pooled_search import PooledSearch
+from pmnlme.saem.pooled_search import PooledSearch, searchable
 
 _HOPELESS = 1.0  # the log-likelihood for each observation by which a start may trail the best
 
@@ -85,7 +85,7 @@ def explore(model: Model, rng: np.random.Generator) -> Starts:
     if model.template.starter is not None and len(model.starts) == 1:
         return starts
     pooled = starts.pooled
-    if model.template.starter is None and any(x.estimate for x in model.template.params.values()):
+    if model.template.starter is None and len(searchable(model)):
         search = PooledSearch(model, pooled)
         found = search.solutions(rng)
         (best, *others), shifts = search.values(found)

@@ -13,6 +13,16 @@ _MOST_SCANNED = 500  # points on one line
 _MOST_EFFECTS = 4
 
 
+def _measured(model: Model) -> Array:
+    """Which of the curve's parameters act on an output that is no hazard."""
+    return model.graphs.acts[[not x.model.integrated for x in model.observation.parts]].any(axis=0)
+
+
+def searchable(model: Model) -> Array:
+    """The typical values that least squares can find."""
+    return np.flatnonzero(_measured(model) & [x.estimate for x in model.template.params.values()])
+
+
 class PooledSearch:
     """Points are rows: the typical values that are estimated, then some effects.
 
@@ -24,8 +34,10 @@ class PooledSearch:
         params, population = list(model.template.params.values()), model.population()
         owner, self._pooled = population.owner, pooled
         self._first = model.starts[0, : len(params)]
-        self._free = np.flatnonzero([param.estimate for param in params])
-        effects = np.flatnonzero(~np.isin(owner, population.random))
+        self._target, self._weight = model.observation.target(pooled.rows)
+        self._free = searchable(model)
+        measured = np.flatnonzero(_measured(model))
+        effects = np.flatnonzero(~np.isin(owner, population.random) & np.isin(owner, measured))
         effects = effects[effects >= population.n_typical][:_MOST_EFFECTS]
         # Each covariate runs from 0 to 1, so that its effect moves one end and leaves the other.
         columns = population.design[:, effects] - population.design[:, effects].min(axis=0)
@@ -71,6 +83,7 @@ class PooledSearch:
         if len(same) > 1:
             # A faster rhythm that agrees only at the sampling times is an alias, not a solution.
             curves = self._pooled.between_samples(self.values(same)[0].T)
+            curves = np.where(self._weight > 0, curves.T * self._weight, 0).T
             same = same[((curves - curves[:, :1]) ** 2).sum(axis=0) <= 4 * tolerance]
         return same
 
@@ -89,7 +102,8 @@ class PooledSearch:
         typical[:, self._free] = points[:, : len(self._free)]
         shift = np.einsum("ke,nep->pnk", points[:, len(self._free) :], self._tilts[subjects])
         curves = self._pooled.curve(typical.T, shift)
-        return (curves.T - self._pooled.rows.response).clip(-1e100, 1e100)
+        errors = np.where(self._weight > 0, curves.T - self._target, 0)
+        return errors.clip(-1e100, 1e100) * self._weight
 
     def _squares(self, points: Array) -> Array:
         return np.nan_to_num((self._errors(points) ** 2).sum(axis=1), nan=np.inf)

@@ -14,8 +14,8 @@ from pmnlme.bayes.posterior import HIDDEN, MODEL, draws_of, remember, same_draws
 from pmnlme.curves.template import Template
 from pmnlme.likelihood.result import Fit
 from pmnlme.model.model import Detached, Model
-from pmnlme.observations.residual import ObservationModel
-from pmnlme.report.checks import SOURCE, checks, curves, finely_drawn
+from pmnlme.model.outputs import Residual
+from pmnlme.report.checks import SOURCE, checks, curves, finely_drawn, shown_curves
 from pmnlme.report.results import estimate, is_posterior, origin, takes_draws
 from pmnlme.runtime.arviz_internals import leave_out_unless_named
 from pmnlme.runtime.checkpoint import atomically
@@ -88,7 +88,7 @@ def load(
     path: str | PathLike[str],
     template: Template | None = None,
     *,
-    residual: ObservationModel | None = None,
+    residual: Residual | None = None,
     priors: Mapping[str, Any] | None = None,
 ) -> Any:
     """Read what `save` wrote. Tables and plots work from the file alone.
@@ -160,12 +160,16 @@ def _predicts(result: Any, stored: Mapping[str, xr.Dataset]) -> bool:
     fine = finely_drawn(rows)
     before = np.append(before, drawn["individual"][np.isin(drawn["subject"], fine)])
     with running():
-        at_rows = found.model.curve(rows)(found.both[1:].T)
+        at_rows = shown_curves(found.model, rows, found.both[1:])
     after = np.append(at_rows, curves(result, fine)["individual"])
     # An ODE repeats only to its solver's accuracy.
     rtol = 1e-6 if found.model.template.needs_doses else 1e-4
     return before.shape == after.shape and np.allclose(
-        after, before, rtol=rtol, atol=1e-9 * np.nanmax(np.abs(before)), equal_nan=True
+        after,
+        before,
+        rtol=rtol,
+        atol=1e-9 * np.abs(before[np.isfinite(before)]).max(),
+        equal_nan=True,
     )
 
 

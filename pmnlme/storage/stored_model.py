@@ -17,9 +17,9 @@ from pmnlme.data.missing import LeftOut
 from pmnlme.data.table import Data
 from pmnlme.model.levels import Level
 from pmnlme.model.model import Model
-from pmnlme.observations.gaussian import Gaussian
-from pmnlme.observations.residual import ObservationModel
+from pmnlme.model.outputs import Residual
 from pmnlme.runtime.messages import listing
+from pmnlme.storage.stored_observation import describe_outputs, rebuild_residual, single_output
 from pmnlme.storage.stored_table import pack, unpack
 
 _FORMAT = 2
@@ -88,11 +88,11 @@ def model_groups(model: Model, candidates: Mapping[str, Iterable[str]]) -> dict[
             {"by": x.grouping.by, "blocks": [[names[j] for j in block] for block in x.blocks]}
             for x in model.level_terms
         ],
-        "autocorrelated": model.observation.autocorrelated,
+        "outputs": data.rows.outputs,
+        "output_of": dict(data.output_of),
         "params": _describe(model.template.params),
         "constants": dict(model.template.constants),
-        "residual": model.observation.name,
-        "gaussian": isinstance(model.observation, Gaussian),
+        "observations": describe_outputs(model.observation),
         "residual_params": _describe(model.observation.params),
         "covariates": {
             name: [
@@ -110,12 +110,12 @@ def model_groups(model: Model, candidates: Mapping[str, Iterable[str]]) -> dict[
 
 def read_spec(groups: Mapping[str, xr.Dataset]) -> dict[str, Any]:
     """The stored choices, in the present format."""
-    spec: dict[str, Any] = {"grouped": [], "levels": [], "autocorrelated": False}
+    spec: dict[str, Any] = {"grouped": [], "levels": [], "outputs": [], "output_of": {}}
     spec |= json.loads(groups["model"]["spec"].item())
     if spec.get("format", 1) == 1:
         # Its cells were fitted as they stand, -99 and - among them, so they are read so again.
         spec |= {"verbatim": True, "reader": {}, "alleles": "", "reasons": {}}
-    return spec
+    return spec if "observations" in spec else spec | {"observations": single_output(spec)}
 
 
 def read_data(groups: Mapping[str, xr.Dataset]) -> Data:
@@ -134,7 +134,7 @@ def read_data(groups: Mapping[str, xr.Dataset]) -> Data:
     data.covariates = replace(data.covariates, unobserved=unobserved, alleles=spec["alleles"])
     data.left_out = LeftOut(spec["left_out"], spec["reasons"])
     data.reader = EventReader(**spec["reader"])
-    return data
+    return data.with_outputs(spec["outputs"], spec["output_of"]) if spec["outputs"] else data
 
 
 def _read_levels(groups: Mapping[str, xr.Dataset]) -> list[Level]:
@@ -152,24 +152,14 @@ def rebuild(
     groups: Mapping[str, xr.Dataset],
     data: Data,
     template: Template,
-    residual: ObservationModel | None,
+    residual: Residual | None,
     priors: Mapping[str, Any] | None,
 ) -> Model:
     """The model, given the parts of it that are code. Only starts and random effects may differ."""
     spec = read_spec(groups)
     if not isinstance(template, Template):
         raise ValueError(f"template must be a Template, not {type(template).__name__}.")
-    if residual is None and not spec["gaussian"]:
-        raise ValueError(
-            f"The fit used a {spec['residual']} Observation: pass it back as residual=."
-        )
-    if residual is None:
-        held = {
-            name: each["start"]
-            for name, each in spec["residual_params"].items()
-            if not each["estimate"]
-        }
-        residual = Gaussian(spec["residual"], autocorrelated=spec["autocorrelated"], **held)
+    residual = rebuild_residual(spec["observations"], residual, spec["output_of"])
 
     def essence(params: Mapping[str, Any]) -> list[Any]:
         return [
@@ -177,20 +167,15 @@ def rebuild(
             for name, each in params.items()
         ]
 
-    for what, saved, given in (
-        ("parameters", essence(spec["params"]), essence(_describe(template.params))),
-        ("constants", spec["constants"], template.constants),
-        (
-            "residual",
-            (spec["residual"], essence(spec["residual_params"])),
-            (residual.name, essence(_describe(residual.params))),
-        ),
-    ):
+    def compare(what: str, saved: Any, given: Any) -> None:
         if saved != given:
             raise ValueError(
                 f"This is a different template from the saved {spec['template']}: its {what} "
                 f"were {saved}, not {given}."
             )
+
+    compare("parameters", essence(spec["params"]), essence(_describe(template.params)))
+    compare("constants", spec["constants"], template.constants)
     params = {
         name: replace(each, random=spec["params"][name]["random"])
         for name, each in template.params.items()
@@ -207,6 +192,9 @@ def rebuild(
             key: value for key, value in (priors or {}).items() if key not in ("inclusion", "slab")
         },
     )
+    kinds = [x["name"] for x in spec["observations"]], essence(spec["residual_params"])
+    own = model.observation
+    compare("residual", kinds, ([x.model.name for x in own.parts], essence(_describe(own.params))))
     if lacking := set(spec["priors"]) - {*model.checked_priors.given, *(priors or ())}:
         raise ValueError(
             f"The fit had priors on {listing(sorted(lacking))}: pass them back as priors=."

@@ -33,7 +33,12 @@ class Inputs:
             for term in design.terms
             for column in (design.formulas[term].columns if term in design.formulas else [term])
         }
-        self._readers = Counter([*(column for _, column in terms), *model.template.columns])
+        self._readers = Counter(
+            [
+                *(column for _, column in terms),
+                *{*model.template.columns, *model.observation.columns},
+            ]
+        )
 
     def term(self, design: Design, number: int) -> Any:
         """One term's values (subject, column)."""

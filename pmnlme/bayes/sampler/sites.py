@@ -89,10 +89,11 @@ def _scaling(spec: Specification, location: Array) -> Array:
     residual, found = model.graphs.residual, np.zeros(location.shape)
     own = np.flatnonzero(residual)
     moves = np.hstack([np.diag(0.01 * unit)[:, own], np.zeros((len(unit), 1))])
-    derivatives = Derivatives(model.graphs, model.rows, spec.base.marginal.scales.steps())
+    rows = model.density().rows
+    derivatives = Derivatives(model.graphs, rows, spec.base.marginal.scales.steps())
     roots = derivatives(location.T[:, None] + moves[..., None])[1][~residual]
     by_row = (roots**2 * unit[~residual, None, None] ** 2).sum(axis=0)
-    information = np.log(np.add.reduceat(by_row, model.rows.starts, axis=1))
+    information = np.log(np.add.reduceat(by_row, rows.starts, axis=1))
     slopes = (information[-1] - information[:-1]).T / (0.02 * unit[own])
     found[:, own] = np.nan_to_num(slopes, posinf=0, neginf=0)
     return found

@@ -13,6 +13,7 @@ import xarray as xr
 from arviz_base import rcParams
 from arviz_plots import PlotCollection
 
+from pmnlme.data.records import Records
 from pmnlme.report.plots.labels import place
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
@@ -222,6 +223,17 @@ class Panel:
     def log_y(self) -> None:
         """Make the vertical axis logarithmic."""
         self._draw.yscale(self.target, "log")
+
+    def log_x(self) -> None:
+        """The same for the horizontal one."""
+        self._draw.xscale(self.target, "log")
+
+    def responses(self, rows: Records, hazard: bool, color: str = INK) -> None:
+        """One output's rows. Those of a hazard are events, which are drawn as rules."""
+        if not hazard:
+            self.observations(rows.time, rows.response, rows.censored, color)
+        for time in rows.time[rows.response == 1] if hazard else ():
+            self.rule("x", time, INK)
 
     def observations(self, x: Array, y: Array, censored: Array, color: str = INK) -> None:
         """Data points, with censored ones in red at their limit."""

@@ -1,6 +1,7 @@
 """Whether the model describes the data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,17 @@ from pmnlme.data.columns import is_factor, sort_labels, to_labels
 from pmnlme.data.events import EVENT_COLUMNS
 from pmnlme.data.table import Data
 from pmnlme.data.terms import Term
-from pmnlme.report.checks import checks, npde_p_value
+from pmnlme.report.bins import bin_numbers
+from pmnlme.report.checks import checks, hazards_of, npde_p_value
 from pmnlme.report.plots.canvas import BLUE, GREY, INK, ORANGE, RED, Canvas, Panel
 from pmnlme.report.results import origin, takes_draws
-from pmnlme.report.vpc import bin_numbers
+from pmnlme.report.strata import Wanted, chosen_outputs
 from pmnlme.runtime.arrays import Array
 
 _MOST_PAIRS = 6  # panels of random effects against covariates, unless the user names them
 _LAGS = 10
+
+type View = tuple[str, Callable[[Panel], None]]  # a title, and what draws its panel
 
 
 @takes_draws
@@ -28,6 +32,9 @@ def plot_diagnostics(
     result: Any,
     *,
     covariates: Sequence[str] | None = None,
+    output: Wanted = None,
+    log: bool = False,
+    since_dose: bool = False,
     backend: str | None = None,
     figure_kwargs: Mapping[str, Any] | None = None,
 ) -> PlotCollection:
@@ -45,47 +52,89 @@ def plot_diagnostics(
     covariates
         Columns or terms to set against each random effect. By default the six strongest pairs
         among the model's terms and the table's other subject-level columns.
+    output
+        With several outputs, the one or more to show; by default each has its own panels. An
+        `Event` has its deviance residuals by time.
+    log
+        Whether responses and predictions are on log scales.
+    since_dose
+        Set the npde against the time since the latest dose.
     backend, figure_kwargs
         As in arviz-plots.
     """
     found, data = checks(result).drop_dims("replicate"), origin(result).data
-    values = {
-        name: found[name].to_numpy()
-        for name in ("y", "time", "censored", "population", "individual", "iwres", "npde")
-    }
-    pairs = _pairs(found, data, covariates)
-    errors, censored = values["npde"], values["censored"]
-    found.attrs["npde_p_value"] = p_value = npde_p_value(errors)
-    titles = [
-        "Population predictions",
-        "Individual predictions",
-        "Individual weighted residuals",
-        "npde by time",
-        "npde by prediction",
-    ]
-    titles += [f"npde: mean {errors.mean():.2f}, sd {errors.std():.2f}, p {p_value:.2g}"]
-    titles += [f"Random effect on {param}" for param, _, _ in pairs] + ["Residual autocorrelation"]
-    canvas = Canvas(found, titles, 3, (3.5, 2.8), backend, figure_kwargs)
-    response, time = str(data.names["response"]), str(data.names["time"])
-    axes = [
-        ("population", "y", "population prediction", response),
-        ("individual", "y", "individual prediction", response),
-        ("individual", "iwres", "individual prediction", "IWRES"),
-        ("time", "npde", time, "npde"),
-        ("population", "npde", "population prediction", "npde"),
-    ]
-    for panel, (x, y, *labels) in zip(canvas.panels, axes, strict=False):
-        panel.observations(values[x], values[y], censored, BLUE)
-        ends = np.array([np.nanmin(values[x]), np.nanmax(values[x])])
-        panel.line(ends, ends * (y == "y"), INK, 1)
-        _trend(panel, values[x], values[y])
-        panel.label(*labels)
-    _quantiles(canvas.panels[5], errors, p_value < 0.05)
-    for panel, (param, name, column) in zip(canvas.panels[6:-1], pairs, strict=True):
-        _against(panel, column, found["eta"].sel(param=param).to_numpy())
-        panel.label(name, "eta")
-    _autocorrelation(canvas.panels[-1], errors, data.rows.subject)
+    if since_dose and np.isnan(found["since_dose"]).all():
+        raise ValueError("since_dose needs data with doses.")
+    across = ("since_dose", "time since dose") if since_dose else ("time", str(data.names["time"]))
+    views, last, p_values = list[View](), list[View](), []
+    for number, name in chosen_outputs(data, output).items():
+        at, prefix = data.rows.output == number, f"{name}: " * bool(data.rows.outputs)
+        own = found.isel(obs=at)
+        if number in hazards_of(found):
+            draw = partial(
+                _scatter, own, ("time", str(data.names["time"])), ("iwres", "residual"), False
+            )
+            last.append((f"{prefix}Deviance residuals", draw))
+            continue
+        p_values.append(npde_p_value(errors := own["npde"].to_numpy()))
+        views += [(prefix + x, draw) for x, draw in _views(own, name, across, log, p_values[-1])]
+        draw = partial(_autocorrelation, errors=errors, subject=data.rows.subject[at])
+        last.append((f"{prefix}Residual autocorrelation", draw))
+    found.attrs["npde_p_value"] = (
+        np.minimum(1.0, len(p_values) * np.min(p_values)) if p_values else np.nan
+    )
+    for param, name, column in _pairs(found, data, covariates):
+        eta = found["eta"].sel(param=param).to_numpy()
+        views.append(
+            (f"Random effect on {param}", partial(_against, name=name, column=column, eta=eta))
+        )
+    views += last
+    canvas = Canvas(found, [title for title, _ in views], 3, (3.5, 2.8), backend, figure_kwargs)
+    for panel, (_, fill) in zip(canvas.panels, views, strict=True):
+        fill(panel)
     return canvas.collection
+
+
+def _views(own: xr.Dataset, name: str, time: tuple[str, str], log: bool, p: float) -> list[View]:
+    """The six panels of one output."""
+    typical, individual = ((x, f"{x} prediction") for x in ("population", "individual"))
+    axes = {
+        "Population predictions": (typical, ("y", name)),
+        "Individual predictions": (individual, ("y", name)),
+        "Individual weighted residuals": (individual, ("iwres", "IWRES")),
+        "npde by time": (time, ("npde", "npde")),
+        "npde by prediction": (typical, ("npde", "npde")),
+    }
+    errors = own["npde"].to_numpy()
+    return [
+        *(
+            (title, partial(_scatter, own, x, y, log and x != time))
+            for title, (x, y) in axes.items()
+        ),
+        (
+            f"npde: mean {errors.mean():.2f}, sd {errors.std():.2f}, p {p:.2g}",
+            partial(_quantiles, errors=errors, flagged=p < 0.05),
+        ),
+    ]
+
+
+def _scatter(
+    own: xr.Dataset, across: tuple[str, str], up: tuple[str, str], log: bool, panel: Panel
+) -> None:
+    """One variable against another, each given with its label."""
+    x, y, censored = (own[name].to_numpy() for name in (across[0], up[0], "censored"))
+    response = up[0] == "y"
+    kept = np.isfinite(x) & (((x > 0) & ((y > 0) | (not response))) | (not log))
+    if kept.any():
+        panel.observations(x[kept], y[kept], censored[kept], BLUE)
+        ends = np.array([x[kept].min(), x[kept].max()])
+        panel.line(ends, ends * response, INK, 1)
+        _trend(panel, x[kept], y[kept])
+    if log:
+        panel.log_x()
+    if log and response:
+        panel.log_y()
+    panel.label(across[1], up[1])
 
 
 def _autocorrelation(panel: Panel, errors: Array, subject: Array) -> None:
@@ -178,7 +227,7 @@ def _column(data: Data, name: str) -> pd.Series:
     return pd.Series(values[:, 0])
 
 
-def _against(panel: Panel, column: pd.Series, eta: Array) -> None:
+def _against(panel: Panel, name: str, column: pd.Series, eta: Array) -> None:
     if is_factor(column):
         levels = sort_labels(column.astype("str"))
         codes = levels.get_indexer(pd.Index(column.astype("str")))
@@ -191,3 +240,4 @@ def _against(panel: Panel, column: pd.Series, eta: Array) -> None:
         panel.points(column, eta, BLUE)
         _trend(panel, column.to_numpy(), eta)
     panel.rule("y", 0)
+    panel.label(name, "eta")

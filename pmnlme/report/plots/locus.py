@@ -11,11 +11,12 @@ from arviz_plots import PlotCollection
 from pmnlme.data.alleles import read_alleles
 from pmnlme.data.design import Design
 from pmnlme.model.estimates import Estimates
-from pmnlme.report.checks import spaced
+from pmnlme.report.bins import bin_numbers
+from pmnlme.report.checks import shown_curves, spaced
 from pmnlme.report.plots.canvas import BLUE, Canvas
 from pmnlme.report.results import estimate, takes_draws
+from pmnlme.report.strata import chosen_outputs
 from pmnlme.report.targets import Targets
-from pmnlme.report.vpc import bin_numbers
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.messages import listing
 from pmnlme.runtime.running import running
@@ -28,6 +29,7 @@ def plot_locus(
     result: Any,
     marker: str,
     *,
+    output: str | None = None,
     backend: str | None = None,
     figure_kwargs: Mapping[str, Any] | None = None,
 ) -> PlotCollection:
@@ -44,6 +46,8 @@ def plot_locus(
         A `Fit`, a `Selection` or a posterior.
     marker
         A numeric covariate or term that has an effect in the result, on any of the parameters.
+    output
+        With several outputs, the one to show; by default the first that the marker moves.
     backend, figure_kwargs
         As in arviz-plots.
     """
@@ -56,19 +60,28 @@ def plot_locus(
                 f"{marker!r}. The effects are those of {listing(known) or 'nothing'}."
             )
         values = Design.build(data.covariates, [marker]).values[:, 0].astype(float)
-        times = np.linspace(data.rows.time.min(), data.rows.time.max(), _TIMES)
-        targets = Targets.read(found.point, None, times)
+        model, outputs = found.model, chosen_outputs(data, output)
+        moved = model.graphs.acts @ (
+            _slopes(found.point, marker)[0, : len(model.template.params)] != 0
+        )
+        acted = [x.number for x, acts in zip(model.observation.parts, moved, strict=True) if acts]
+        number = next((each for each in acted if each in outputs), next(iter(outputs)))
+        measured = data.rows.pick(np.flatnonzero(data.rows.output == number))
+        times = np.linspace(measured.time.min(), measured.time.max(), _TIMES)
+        targets = Targets.read(found.point, None, times, outputs[number])
         rows = targets.rows.pick(targets.order)
-        own = found.model.curve(rows)(found.both[1:].T).reshape(data.n_subjects, _TIMES)
+        own = shown_curves(model, rows, found.both[1:]).reshape(data.n_subjects, _TIMES)
 
         some, counts = spaced(data.n_subjects, _SUBJECTS), np.isin(values, (0, 1, 2))
-        curve, (low, high) = found.model.curve(rows.take(some)), (values.min(), values.max())
+        theirs, (low, high) = rows.take(some), (values.min(), values.max())
 
         def effect(estimates: Estimates, phi: Array) -> Array:
             """From the least to the most copies, for each copy: (time, set)."""
             slope = _slopes(estimates, marker)[:, None]
             ends = (phi[:, some] + (x - values[some])[:, None] * slope for x in (low, high))
-            least, most = (curve(each.T).reshape(len(some), _TIMES, -1) for each in ends)
+            least, most = (
+                shown_curves(model, theirs, each).T.reshape(len(some), _TIMES, -1) for each in ends
+            )
             return np.nanmean(most - least, axis=0) / (high - low)
 
         drawn, eta = found.draws(_DRAWS, np.random.default_rng(0))
@@ -85,18 +98,18 @@ def plot_locus(
     titles = [f"Curves by {marker}", f"Effect of one {'copy' if counts.mean() > 0.5 else 'unit'}"]
     canvas = Canvas(dataset, titles, 2, (4.8, 3.6), backend, figure_kwargs)
     (left, right), legend = canvas.panels, {}
-    seen = pd.DataFrame({"time": data.rows.time, "y": data.rows.response})
+    seen = pd.DataFrame({"time": measured.time, "y": measured.response})
     for at, (name, line) in enumerate(curves.iterrows()):
         members = np.asarray(classes == name)
         legend[f"{name} ({members.sum()})"] = color = f"C{at}"
-        theirs = members[data.rows.subject]
-        means = seen[theirs].groupby(bin_numbers(data.rows.time, None)[theirs]).mean()
+        among = members[measured.subject] & (number not in model.observation.integration.outputs)
+        means = seen[among].groupby(bin_numbers(measured.time, None)[among]).mean()
         left.line(times, line, color, 2)
         left.points(means["time"], means["y"], color, 22)
     right.band(times, band[0], band[1], BLUE)
     right.line(times, centre, BLUE, 2)
     right.rule("y", 0)
-    time, response = str(data.names["time"]), str(data.names["response"])
+    time, response = str(data.names["time"]), outputs[number]
     left.label(time, response)
     right.label(time, f"change in {response}")
     canvas.legend(legend)
