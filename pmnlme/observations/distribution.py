@@ -79,9 +79,13 @@ class Distribution:
         """One response for each entry of these equally long vectors."""
         import pymc as pm
 
-        vectors = [pt.constant(np.asarray(each, float)) for each in arguments]
+        f, *others = vectors = [pt.constant(np.asarray(each, float)) for each in arguments]
         if self._takes_vectors():
-            variable = self._call(*vectors)
+            if (variable := self._call(*vectors)).dtype.startswith("int"):
+                # NumPy takes a number of trials only as an integer.
+                variable = self._call(
+                    f, *(x if (x.data % 1).any() else x.astype(int) for x in others)
+                )
         else:
             variable = for_rows(*self.single(), vectors)
         return pm.draw(variable, random_seed=seed, mode="FAST_COMPILE").ravel()

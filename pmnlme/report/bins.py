@@ -8,6 +8,7 @@ from pmnlme.runtime.arrays import Array
 
 _MOST, _FEWEST_ROWS = 25, 5
 _CLEAR = 5.0  # how many times dearer a merge is than the last, where it joins two planned times
+_APART = 6.0  # standard deviations between clusters; even times cut up would have 3.5
 _PIECES = 200
 
 
@@ -39,7 +40,9 @@ def _planned(x: Array) -> Array | None:
         while len(edges) > 2:
             costs = np.diff(total / size) ** 2 / (1 / size[1:] + 1 / size[:-1])
             at = int(costs.argmin())
-            if len(size) <= most and costs[at] > best * cost:
+            within = max(scaled @ scaled - total @ (total / size), 0) / len(x)
+            apart = np.median(np.diff(total / size)) > _APART * np.sqrt(within)
+            if len(size) <= most and apart and costs[at] > best * cost:
                 best, found = costs[at] / cost, np.array(edges)
             cost = costs[at]
             size, total = (

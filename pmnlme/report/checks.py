@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy.special import softmax
 
 from pmnlme.bayes.posterior import same_draws
 from pmnlme.data.doses import TIME
 from pmnlme.data.records import Records
 from pmnlme.likelihood.labelled import observations, plain
 from pmnlme.model.estimates import Estimates
+from pmnlme.model.evaluator import Evaluator
 from pmnlme.model.event_times import EventTimes
 from pmnlme.model.model import Detached, Model
 from pmnlme.report.results import (
@@ -147,6 +149,8 @@ def _simulations(
     for subjects in np.split(np.arange(len(rows.starts)), ends):
         phi = mean[:, subjects] + new_effects(estimates, len(subjects), count, rng)
         block, numbers = rows.take(subjects), rows.rows_of(subjects)
+        if 0 < len(model.observation.integration.outputs) < len(model.observation.parts):
+            phi = _given_events(model, block, phi, rng)
         # Only a subject with too many rows for one window of `npde` reaches past the first cut.
         for at in np.split(np.arange(len(numbers)), np.arange(step + count, len(numbers), step)):
             part = block.pick(at)
@@ -155,6 +159,19 @@ def _simulations(
                 # Where the curve is undefined for a simulated subject, another replicate stands in.
                 simulated = pd.DataFrame(simulated).where(usable).ffill().bfill().to_numpy()
             yield numbers[at], part, simulated
+
+
+def _given_events(model: Model, rows: Records, phi: Array, rng: np.random.Generator) -> Array:
+    """Each subject's draws (set, subject, param), resampled by the likelihood of its events.
+
+    Only those who survive are measured late, so the other outputs must be checked among such.
+    """
+    pointwise = Evaluator(model.graphs.pointwise, rows, compiled=False)
+    events = np.isin(pointwise.rows.output, model.observation.integration.outputs)
+    logp = np.add.reduceat(np.where(events[:, None], pointwise(phi.T), 0), pointwise.rows.starts)
+    shares = softmax(np.nan_to_num(logp, nan=-1e300, neginf=-1e300), axis=1)
+    picks = np.column_stack([rng.choice(len(phi), len(phi), p=each) for each in shares])
+    return phi[picks, np.arange(len(shares))]
 
 
 def spaced(count: int, most: int = 12) -> Array:

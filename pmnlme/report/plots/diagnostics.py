@@ -23,6 +23,7 @@ from pmnlme.runtime.arrays import Array
 
 _MOST_PAIRS = 6  # panels of random effects against covariates, unless the user names them
 _LAGS = 10
+_SHORT = {"Individual weighted residuals": "IWRES"}  # beside the name of an output
 
 type View = tuple[str, Callable[[Panel], None]]  # a title, and what draws its panel
 
@@ -54,7 +55,7 @@ def plot_diagnostics(
         among the model's terms and the table's other subject-level columns.
     output
         With several outputs, the one or more to show; by default each has its own panels. An
-        `Event` has its deviance residuals by time.
+        `Event` has its deviance residuals.
     log
         Whether responses and predictions are on log scales.
     since_dose
@@ -71,13 +72,16 @@ def plot_diagnostics(
         at, prefix = data.rows.output == number, f"{name}: " * bool(data.rows.outputs)
         own = found.isel(obs=at)
         if number in hazards_of(found):
+            own["number"] = "obs", data.rows.subject[at] + 1
             draw = partial(
-                _scatter, own, ("time", str(data.names["time"])), ("iwres", "residual"), False
+                _scatter, own, ("number", "subjects in order"), ("iwres", "residual"), False
             )
             last.append((f"{prefix}Deviance residuals", draw))
             continue
         p_values.append(npde_p_value(errors := own["npde"].to_numpy()))
-        views += [(prefix + x, draw) for x, draw in _views(own, name, across, log, p_values[-1])]
+        for title, fill in _views(own, name, across, log, p_values[-1]):
+            short = _SHORT.get(title, title.removeprefix("npde: "))
+            views.append((prefix + short if prefix else title, fill))
         draw = partial(_autocorrelation, errors=errors, subject=data.rows.subject[at])
         last.append((f"{prefix}Residual autocorrelation", draw))
     found.attrs["npde_p_value"] = (
