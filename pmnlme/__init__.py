@@ -24,6 +24,7 @@ from pmnlme.observations.event import Event
 from pmnlme.observations.gaussian import Gaussian
 from pmnlme.observations.ordinal import Ordinal
 from pmnlme.report.cross_validation import loo
+from pmnlme.report.exposure import exposure
 from pmnlme.report.level_tables import group_effects, variance_shares
 from pmnlme.report.loci import loci, scores
 from pmnlme.report.prediction import predict, simulate
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from pmnlme.report.checks import residuals
     from pmnlme.report.plots.convergence import plot_convergence
     from pmnlme.report.plots.diagnostics import plot_diagnostics
+    from pmnlme.report.plots.effects import plot_effects
     from pmnlme.report.plots.genome import plot_inclusion, plot_manhattan, plot_qq
     from pmnlme.report.plots.locus import plot_locus
     from pmnlme.report.plots.prior import plot_prior
@@ -58,6 +60,7 @@ _LAZY = {
     "report.checks": ("residuals",),
     "report.plots.convergence": ("plot_convergence",),
     "report.plots.diagnostics": ("plot_diagnostics",),
+    "report.plots.effects": ("plot_effects",),
     "report.plots.vpc": ("plot_vpc",),
     "report.plots.genome": ("plot_inclusion", "plot_manhattan", "plot_qq"),
     "report.plots.locus": ("plot_locus",),
@@ -87,6 +90,7 @@ __all__ = [
     "bootstrap",
     "commonest_supports",
     "compare",
+    "exposure",
     "fit",
     "group_effects",
     "inclusion_groups",
@@ -101,6 +105,7 @@ __all__ = [
     "plot_convergence",
     "plot_data",
     "plot_diagnostics",
+    "plot_effects",
     "plot_fit",
     "plot_inclusion",
     "plot_locus",

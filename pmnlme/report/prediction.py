@@ -1,6 +1,5 @@
 """Predict and simulate from a result."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,9 +13,9 @@ from pmnlme.data.table import Data
 from pmnlme.model.estimates import Estimates
 from pmnlme.model.event_times import Redraw
 from pmnlme.model.model import Model
-from pmnlme.report.conditioning import condition
 from pmnlme.report.results import estimate, is_posterior, new_effects, takes_draws
 from pmnlme.report.strata import Wanted
+from pmnlme.report.subject_values import SubjectValues
 from pmnlme.report.targets import Targets
 from pmnlme.runtime.arrays import Array, chunks
 from pmnlme.runtime.messages import listing
@@ -80,41 +79,13 @@ def predict(
     with running(progressbar) as progress:
         found = estimate(result)
         model, targets = found.model, Targets.read(found.point, data, times, output)
-        rows, mean = targets.rows, found.point.mean(targets.covariates)
-        members, known, own = targets.membership, targets.known >= 0, None
-        values = mean.copy()
+        rows, values = targets.rows, SubjectValues(found, targets, level == "individual")
         if interval == "prediction":
             _check_observed(model, rows)
-        if level == "individual":
-            members.check_unmoved(targets.subjects, targets.known)
-            if problem := members.missing_labels(targets.subjects, made_up=True):
-                warnings.warn(f"{problem} They are predicted as in unknown groups.", stacklevel=2)
-            values += members.expected(found.point.group_effects)
-            values[:, known] += found.eta[targets.known[known]]
-            informed, own = condition(found, targets, mean[0])
-            if own is not None:
-                values[:, informed] = own.mode
-        columns = {"estimate": model.curve(rows)(values.T)[:, 0]}
+        columns = {"estimate": model.curve(rows)(values.point.T)[:, 0]}
         if interval is None:
             return targets.frame(**columns)
-
-        estimates, fitted = found.draws(draws, rng)
-        phi = estimates.mean(targets.covariates)
-        if level == "individual" or interval == "prediction":
-            # Each interval is about one subject, so all can share their random numbers.
-            effects = np.repeat(new_effects(estimates, 1, draws, rng), len(known), axis=1)
-            if level == "individual":
-                effects[:, known] = fitted[:, targets.known[known]]
-                effects += members.expected(estimates.group_effects)
-            for chol, size in members.roots(estimates.level_chols, given=level == "individual"):
-                effects += size[:, None] * (
-                    rng.standard_normal((draws, 1, chol.shape[2])) @ chol.mT
-                )
-            if own is not None:
-                noise = own.factor @ rng.standard_normal((own.factor.shape[2], draws))
-                noise -= own.pull @ (phi - mean)[:, informed].transpose(1, 2, 0)
-                effects[:, informed] = own.centre - mean[0, informed] + noise.transpose(2, 0, 1)
-            phi += effects
+        phi = values.draws(draws, rng, varying=interval == "prediction")
         tails, bounds = [(1 - probability) / 2, (1 + probability) / 2], []
         for part in chunks(len(rows.time), max(1, draws // 4)):
             some = rows.pick(np.arange(len(rows.time))[part])
