@@ -114,6 +114,36 @@ def test_the_integral_follows_doses_columns_and_fixed_jumps():
     assert found == pytest.approx(np.log(h(6)) - total, abs=1e-3)
 
 
+def test_a_changing_column_holds_until_its_record_and_survives_simulation():
+    @nl.template(rate=nl.Param(0.1, "log", **FIXED))
+    def hazard(time, x, rate):
+        return rate * pt.exp(x)
+
+    columns = {"TIME": [0, 6, 10], "EVID": [2, 2, 0], "x": [5, 0, 1], "DV": 0}
+    table = pd.Series(range(400), name="ID").to_frame().merge(pd.DataFrame(columns), how="cross")
+    model = nl.Model(hazard, nl.Data.from_nonmem(table), residual=nl.Event())
+    assert loglik(model, rate=0.1) == pytest.approx(-0.6 - 0.4 * np.e)
+    drawn = nl.simulate(model, params={"rate": 0.1}, **QUIET)
+    events = drawn.query("DV == 1")
+    assert (events["x"] == (events["TIME"] > 6)).all()
+    again = loglik(model.replace(data=nl.Data.from_nonmem(drawn)), rate=1).sum()
+    assert again == pytest.approx(events["x"].sum() - 400 * (6 + 4 * np.e))
+
+
+def test_competing_risks_share_their_follow_up():
+    @nl.template(rate=nl.Param(0.1, "log", **FIXED))
+    def causes(time, rate):
+        return {"one": rate, "other": rate}
+
+    time = np.random.default_rng(0).exponential(10, (1000, 2))
+    end = time.min(axis=1, keepdims=True).clip(max=10)
+    columns = {"t": end.repeat(2), "y": (time == end).ravel() * 1, "cause": ["one", "other"] * 1000}
+    data = as_data(pd.DataFrame({"id": np.arange(1000).repeat(2), **columns}), output="cause")
+    drawn = nl.simulate(nl.Model(causes, data, residual=nl.Event()), params={"rate": 0.1}, **QUIET)
+    assert drawn["y"].sum() == pytest.approx(1000 * (1 - np.exp(-2)), abs=35)
+    assert (drawn.groupby("id")["t"].nunique() == 1).all()
+
+
 def test_a_survival_fit_and_its_reports():
     table, curve = survival(), weibull.replace(scale=nl.Param(50, "log", **FIXED))
     fit = nl.fit(nl.Model(curve, as_data(table), residual=nl.Event()), **QUIET)

@@ -16,16 +16,13 @@ from pmnlme.runtime.arrays import Array, ranges
 class Pieces:
     """Intervals of time, each a part of the one that was asked for under its number in `span`.
 
-    A piece is of the subject and the output of the row `source` of `records`. It reads the columns
-    of the row `reads`, the subject's first at or after its end, as a record's values hold over the
-    interval that ends at it. `latest_change` is the last time by its start at which a dose began or
-    ended, or NaN.
+    A piece is of the subject and the output of the row `source` of `records`. `latest_change` is
+    the last time by its start at which a dose began or ended, or NaN.
     """
 
     records: Records
     span: Array
     source: Array
-    reads: Array
     start: Array
     end: Array
     period: Array
@@ -41,7 +38,7 @@ class Pieces:
         """
         schedule = rows.schedule
         # The schedule numbers the subjects of the whole data, of which `rows` may repeat some.
-        whose, subject = schedule.subject[rows.period[source]], rows.subject[source]
+        whose = schedule.subject[rows.period[source]]
         given, dosed = schedule.doses[:, TIME], schedule.subject[schedule.period]
         changes = np.tile(dosed, 2), np.append(given, given + schedule.doses[:, DURATION])
         cuts = [
@@ -49,8 +46,7 @@ class Pieces:
             _within(schedule.subject, schedule.origin, whose, start, end),
             _within(np.zeros(len(breaks), int), np.array(breaks, float), 0 * whose, start, end),
         ]
-        if rows.dose_columns:
-            cuts.append(_within(rows.subject, rows.time, subject, start, end))
+        cuts += [_within(*each[:2], whose, start, end) for each in rows.histories.values()]
         each = np.flatnonzero(start < end)
         span, time = map(
             np.concatenate, zip((each, start[each]), (each, end[each]), *cuts, strict=True)
@@ -60,17 +56,15 @@ class Pieces:
         at = np.flatnonzero((np.diff(span) == 0) & (np.diff(time) > 0))
         span, start, end = span[at], time[at], time[at + 1]
 
-        whose, subject = whose[span], subject[span]
+        whose = whose[span]
         period = _latest(schedule.subject, schedule.origin, whose, start)
         period = np.where(period < 0, schedule.first_periods[whose], period)
-        reads = _latest(rows.subject, -rows.time, subject, -end)
-        reads = np.where(reads < 0, source[span], reads)
         change = np.append(changes[1], np.nan)[_latest(*changes, whose, start)]
-        return cls(rows, span, source[span], reads, start, end, period, change)
+        return cls(rows, span, source[span], start, end, period, change)
 
     def take(self, at: Array, start: Array, end: Array) -> Self:
         """Parts of these pieces."""
-        names = ("span", "source", "reads", "period", "latest_change")
+        names = ("span", "source", "period", "latest_change")
         return replace(self, start=start, end=end, **{x: getattr(self, x)[at] for x in names})
 
     def rows(self, piece: Array, time: Array) -> Records:
@@ -79,12 +73,23 @@ class Pieces:
         found = records.pick(
             self.source[piece], time=time, period=self.period[piece], last=last[piece]
         )
-        columns = {}
-        for name, values in records.columns.items():
-            # A column of one output may be blank on the rows of another.
-            own = values[self.reads[piece]]
-            columns[name] = np.where(np.isnan(own), found.columns[name], own)
-        return replace(found, columns=columns)
+        columns = columns_at(records, self.source, self.end)
+        return replace(
+            found, columns={**found.columns, **{k: x[piece] for k, x in columns.items()}}
+        )
+
+
+def columns_at(rows: Records, source: Array, time: Array) -> dict[str, Array]:
+    """The columns that change, at these times of the subjects of these rows.
+
+    As in NONMEM, a record's value holds over the interval that ends at it. The last one stays.
+    """
+    found, whose = {}, rows.schedule.subject[rows.period[source]]
+    for name, (subject, times, values) in rows.histories.items():
+        after = _latest(subject[::-1], -times[::-1], whose, -time)
+        at = np.where(after < 0, _latest(subject, times, whose, time), len(times) - 1 - after)
+        found[name] = np.append(values, np.nan)[at]
+    return found
 
 
 def _keys(groups: Array, times: Array, group: Array, *wanted: Array) -> list[Array]:

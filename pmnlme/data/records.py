@@ -39,7 +39,7 @@ class Records:
 
     `columns` are those that the curve reads. Any that changes within a subject also has its
     value at each dose of `schedule` in `dose_columns`, and is in `changing` unless it changes
-    only at resets.
+    only at resets. `histories` holds its subject of the data, time and value on every record.
     """
 
     subject: Array
@@ -56,6 +56,7 @@ class Records:
     columns: Mapping[str, Array] = field(default_factory=dict)
     dose_columns: Mapping[str, Array] = field(default_factory=dict)
     changing: frozenset[str] = frozenset()
+    histories: Mapping[str, tuple[Array, Array, Array]] = field(default_factory=dict)
     outputs: tuple[str, ...] = ()
 
     @property
@@ -102,6 +103,7 @@ class Records:
             columns={name: values[rows] for name, values in self.columns.items()},
             dose_columns=self.dose_columns,
             changing=self.changing,
+            histories=self.histories,
             outputs=self.outputs,
         )
 

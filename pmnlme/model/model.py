@@ -338,6 +338,11 @@ def attached(origin: Model | Detached) -> Model:
 
 def _check_ode_start(rows: Records, observation: Outputs) -> None:
     """Warn where an ODE would run from time 0 to observations that are dated, say, in years."""
+    if observation.integration.outputs and (rows.first_origin > 0).any():
+        raise ValueError(
+            "Subjects are at risk from time 0, but the ODE starts at their first record, which "
+            "for some is later. Open each subject with a record at TIME 0, such as one with EVID 2."
+        )
     wait = (rows.time - rows.origin).min()
     if not (rows.n_doses or observation.integration.outputs) and wait > 20 * np.ptp(rows.time) > 0:
         warnings.warn(

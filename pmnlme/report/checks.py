@@ -14,7 +14,7 @@ from pmnlme.data.records import Records
 from pmnlme.likelihood.labelled import observations, plain
 from pmnlme.model.estimates import Estimates
 from pmnlme.model.evaluator import Evaluator
-from pmnlme.model.event_times import EventTimes
+from pmnlme.model.event_times import Redraw
 from pmnlme.model.model import Detached, Model
 from pmnlme.report.results import (
     Inference,
@@ -117,12 +117,13 @@ def _kinds(estimates: Estimates, rng: np.random.Generator) -> xr.Dataset:
     parts = model.observation.parts
     if pairs := [(part.number, each) for part in parts for each in part.model.categories]:
         found["categories"] = ("category", "output_and_value"), np.array(pairs)
-    if not (hazards := [EventTimes(model, model.rows, x) for x in parts if x.model.integrated]):
+    if not model.observation.integration.outputs:
         return found
     phi = estimates.mean() + new_effects(estimates, model.data.n_subjects, _HISTORIES, rng)
     phi += model.membership.draw(estimates.level_chols, _HISTORIES, rng)
-    first = np.array([np.hstack([each.first(own, rng) for each in hazards]) for own in phi])
-    found.coords["follow_up"] = np.concatenate([each.last for each in hazards])
+    redraw = Redraw(model, model.rows)
+    first = np.array([redraw.first_events(own, rng) for own in phi])
+    found.coords["follow_up"] = redraw.follow_ups
     found["first_time"], found["first_event"] = (
         (("history", "follow_up"), first[:, k]) for k in (0, 1)
     )

@@ -8,6 +8,7 @@ import pandas as pd
 
 from pmnlme.data.columns import to_numbers
 from pmnlme.data.genotypes import Genotypes
+from pmnlme.data.pieces import columns_at
 from pmnlme.data.records import Records
 from pmnlme.data.table import Data
 from pmnlme.model.estimates import Estimates
@@ -188,9 +189,13 @@ def _with_events(
         at, time = np.append(targets.source[source], kept), np.append(time, times[kept])
         order = np.lexsort((at, time, subject[at]))
         response = np.append(response, np.full(len(kept), np.nan))
-        found.append((at[order] + replicate * len(records), time[order], response[order]))
-    at, time, response = map(np.concatenate, zip(*found, strict=True))
+        source = np.append(source, np.zeros(len(kept), int))
+        found.append([x[order] for x in (at + replicate * len(records), source, time, response)])
+    at, source, time, response = map(np.concatenate, zip(*found, strict=True))
     table = table.iloc[at].reset_index(drop=True)
+    for name, values in columns_at(targets.rows, source, time).items():
+        if name in table:
+            table[name] = table[name].where(np.isnan(response), values)
     table[names["time"]] = time
     table[names["response"]] = np.where(np.isnan(response), table[names["response"]], response)
     return table
