@@ -13,6 +13,8 @@ import pytensor.tensor as pt
 import pytest
 import xarray as xr
 
+from pmnlme.bayes.posterior import HIDDEN
+
 
 def test_runtime_pymc_internals():
     internals = import_module("pmnlme.runtime.pymc_internals")
@@ -27,10 +29,10 @@ def test_runtime_pymc_internals():
 
 
 def test_runtime_arviz_internals():
-    import_module("pmnlme.runtime.arviz_internals").leave_out_unless_named("marked")
+    import_module("pmnlme.runtime.arviz_internals").leave_out_unless_named(HIDDEN)
     sample = ("chain", "draw"), np.random.default_rng(0).random((2, 30))
     draws = xr.DataTree.from_dict(
-        {"posterior": xr.Dataset({"a": sample, "b": (*sample, {"marked": 1})})}
+        {"posterior": xr.Dataset({"a": sample, "b": (*sample, {HIDDEN: 1})})}
     )
     assert list(az.summary(draws).index) == ["a"]
     assert list(az.summary(draws, var_names=["b"]).index) == ["b"]

@@ -63,7 +63,7 @@ def test_bad_specification_is_refused_before_compiling(build, message):
         (lambda time, a: a * time if a > 1 else time, "pt.where"),
         (lambda time, a: special.gammainc(a, time), "pytensor.tensor"),
         (lambda time, a: a * (time - time.cumsum(axis=0)), "elementwise"),
-        (lambda time, a: [a * time, a], "one output"),
+        (lambda time, a: [a * time, a], "return a dict"),
         (lambda time, a: time, "does not depend on 'a'"),
         (lambda time, a: pt.sqrt(time - a), r"subjects '0', '1'.*NaN"),
         (lambda time, a, weight: a * weight, "no column 'weight'"),

@@ -10,7 +10,7 @@ import pandas as pd
 
 from pmnlme.data.columns import to_numbers
 from pmnlme.runtime.arrays import Array
-from pmnlme.runtime.messages import listing
+from pmnlme.runtime.messages import LIBRARY, listing
 
 # The key in a table's attrs. Its value is one string, of "marker counted other" for each marker,
 # because pandas deep-copies attrs at every step and writes them to Parquet as JSON.
@@ -110,7 +110,8 @@ def warn_of_unknown_alleles(columns: pd.Index, given: str, fitted: str) -> None:
             f"the fit: {listing(counted)}. If its file has them the other way round, the result is "
             "wrong. Pass the genotypes as covariates= of a Data, or put their table first in a "
             "merge or join.",
-            stacklevel=6,
+            stacklevel=2,
+            skip_file_prefixes=LIBRARY,
         )
 
 

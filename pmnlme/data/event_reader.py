@@ -18,7 +18,7 @@ from pmnlme.data.events import EVENT_COLUMNS, event_names
 from pmnlme.data.labels import NUMERAL, as_id, as_value, fold, one_spelling, recode
 from pmnlme.data.missing import with_numbers, without_codes
 from pmnlme.runtime.arrays import Array
-from pmnlme.runtime.messages import listing
+from pmnlme.runtime.messages import LIBRARY, listing
 
 _RESERVED = (*EVENT_COLUMNS, *ORDERS, "DVID")
 
@@ -142,7 +142,8 @@ class EventReader:
             warnings.warn(
                 f"Records that the fit ignored by {listing(met)} are left out of the prediction "
                 "too. To keep them, drop the column of responses from the table.",
-                stacklevel=5,
+                stacklevel=2,
+                skip_file_prefixes=LIBRARY,
             )
         if gone.all():
             raise ValueError(f"No record is left{f': {reasons}' * any(reasons.values())}.")

@@ -8,6 +8,7 @@ from pmnlme.report.conditioning import condition
 from pmnlme.report.results import Inference, new_effects
 from pmnlme.report.targets import Targets
 from pmnlme.runtime.arrays import Array
+from pmnlme.runtime.messages import LIBRARY
 
 
 class SubjectValues:
@@ -21,7 +22,11 @@ class SubjectValues:
             return
         members.check_unmoved(targets.subjects, targets.known)
         if problem := members.missing_labels(targets.subjects, made_up=True):
-            warnings.warn(f"{problem} They are predicted as in unknown groups.", stacklevel=3)
+            warnings.warn(
+                f"{problem} They are predicted as in unknown groups.",
+                stacklevel=2,
+                skip_file_prefixes=LIBRARY,
+            )
         self.point += members.expected(found.point.group_effects)
         self.point[:, known] += found.eta[targets.known[known]]
         self._informed, self._own = condition(found, targets, mean[0])

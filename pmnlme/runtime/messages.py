@@ -1,9 +1,13 @@
 """Quote the user's own values in error messages."""
 
+import os
 from collections.abc import Iterable
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
+
+LIBRARY = (f"{Path(__file__).parents[1]}{os.sep}",)  # the files that a warning does not blame
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:
