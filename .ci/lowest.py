@@ -15,7 +15,10 @@ data = nl.Data(table, subject="Subject", time="Time", response="conc", dose="Dos
 model = nl.Model(one_compartment_oral, data)
 brief = {"draws": 200, "tune": 200, "chains": 2, "random_seed": 1}
 fit = nl.fit(model, random_seed=1)
-posteriors = [nl.sample(each, **brief) for each in (model, model.replace(candidates={"V": ["Wt"]}))]
+posteriors = [nl.sample(model, target_accept=0.9, **brief)]  # a setting of NUTS calls for nutpie
+posteriors += [
+    nl.sample(each, **brief) for each in (model, model.replace(candidates={"V": ["Wt"]}))
+]
 assert fit.converged and posteriors[0]["posterior"].attrs["inference_library"] == "nutpie"
 
 with TemporaryDirectory() as folder:
