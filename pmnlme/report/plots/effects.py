@@ -36,7 +36,7 @@ def plot_effects(
 
     The reference subject has each covariate's median or commonest value. One covariate at a time
     moves to its 5th and 95th percentiles, or to its other levels. The plot shows ratios to the
-    reference, or differences for a parameter with no transform.
+    reference, or differences for a parameter with no transform and for what is not positive.
 
     Parameters
     ----------
@@ -71,9 +71,9 @@ def plot_effects(
             own = Window.fitted(model, pieces, phi[:1]).metrics(phi, bool(np.isinf(window[1])))
             values = {name: own[..., METRICS.index(name)] for name in metrics}
     order = targets.subjects.get_indexer(cases.index)
-    plain = [
-        name for name in values if window is None and model.params[name].transform == "identity"
-    ]
+    plain = [name for name, each in values.items() if (each[0] <= 0).any()]
+    if window is None:
+        plain += [name for name, each in model.params.items() if each.transform == "identity"]
     changes = {}
     for name, each in values.items():
         reference, others = np.hsplit(each[:, order], [1])
