@@ -8,7 +8,7 @@ from pmnlme.data.records import Records
 from pmnlme.model.evaluator import Evaluator
 from pmnlme.model.graph import Graphs
 from pmnlme.model.starts import sample_subjects
-from pmnlme.observations.at_risk import AT_RISK, Integration
+from pmnlme.observations.at_risk import Integration, cumulative
 from pmnlme.runtime.arrays import Array
 
 _ERROR = 3e-4  # of the subjects' cumulative hazards, relatively and on average
@@ -29,14 +29,13 @@ def accurate_rule(graphs: Graphs, rows: Records, start: Array) -> Integration:
         * np.tanh(np.abs(start) + 0.1)[:, None, None]
     )
 
-    def cumulative(fineness: int) -> Array:
+    def by_subject(fineness: int) -> Array:
         nodes = replace(rule, fineness=fineness).with_nodes(rows)
-        weight = nodes.columns[AT_RISK][:, None]
         hazard = Evaluator(graphs.curve, nodes, compiled=False)(phi)
-        return np.add.reduceat(np.where(weight > 0, hazard, 0) * weight, nodes.starts)
+        return np.add.reduceat(cumulative(nodes, hazard), rows.starts)
 
     while rule.fineness <= _FINEST:
-        coarse, fine = cumulative(rule.fineness), cumulative(3 * rule.fineness)
+        coarse, fine = by_subject(rule.fineness), by_subject(3 * rule.fineness)
         usable = np.isfinite(coarse + fine) & (fine > 0)
         if np.abs(coarse[usable] / fine[usable] - 1).sum() <= _ERROR * usable.sum():
             return rule

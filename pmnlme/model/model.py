@@ -26,7 +26,7 @@ from pmnlme.model.levels import Level, read_levels
 from pmnlme.model.membership import Membership
 from pmnlme.model.outputs import Residual, match_labels, observe, read_residual, refuse_several
 from pmnlme.model.starts import Pooled, check_start, find_starts, refuse_rows
-from pmnlme.observations.at_risk import AT_RISK, by_observation
+from pmnlme.observations.at_risk import cumulative
 from pmnlme.observations.event import CUMULATIVE
 from pmnlme.observations.outputs import Outputs
 from pmnlme.population.population_model import Blocks, Effects, PopulationModel
@@ -224,9 +224,7 @@ class Model(Shown):
         if not self.observation.integration.outputs:
             return {}
         nodes = self.observation.integration.with_nodes(self.rows)
-        weight = nodes.columns[AT_RISK][:, None]
-        mass = np.where(weight > 0, self.curve(nodes)(phi.T), 0) * weight
-        return {CUMULATIVE: by_observation(nodes, mass).T}
+        return {CUMULATIVE: cumulative(nodes, self.curve(nodes)(phi.T)).T}
 
     def population(
         self,

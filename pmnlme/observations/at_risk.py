@@ -97,3 +97,9 @@ def by_observation(rows: Records, values: Array) -> Array:
         return values
     order = np.argsort(owner := owners(rows), kind="stable")
     return np.add.reduceat(values[order], np.flatnonzero(np.diff(owner[order], prepend=-1)))
+
+
+def cumulative(nodes: Records, hazard: Array) -> Array:
+    """The integral (observation, set) over each one's time at risk, of a hazard (row, set)."""
+    weight = nodes.columns[AT_RISK][:, None]
+    return by_observation(nodes, np.where(weight > 0, hazard, 0) * weight)
