@@ -130,6 +130,18 @@ def test_a_changing_column_holds_until_its_record_and_survives_simulation():
     assert again == pytest.approx(events["x"].sum() - 400 * (6 + 4 * np.e))
 
 
+def test_the_hazard_of_an_ode_runs_from_time_zero():
+    @nl.ode_template(states={"a": 1}, output="a", k=nl.Param(0.3, "log"))
+    def fading(time, a, k):
+        return {"a": -k * a}
+
+    table = pd.DataFrame({"ID": [1, 1, 2, 2], "TIME": [0, 4, 0, 8], "EVID": [2, 0] * 2, "DV": 0})
+    model = nl.Model(fading, nl.Data.from_nonmem(table), residual=nl.Event())
+    assert loglik(model, k=0.5) == pytest.approx(np.expm1([-2, -4]) / 0.5, rel=1e-5)
+    with pytest.raises(ValueError, match="record at TIME 0"):
+        model.replace(data=nl.Data.from_nonmem(table.query("EVID == 0")))
+
+
 def test_competing_risks_share_their_follow_up():
     @nl.template(rate=nl.Param(0.1, "log", **FIXED))
     def causes(time, rate):
