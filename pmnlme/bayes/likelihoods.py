@@ -11,6 +11,7 @@ from pmnlme.likelihood.quadrature import Integrals
 from pmnlme.model.estimates import Estimates
 from pmnlme.model.evaluator import Evaluator
 from pmnlme.observations import at_risk
+from pmnlme.observations.event import CUMULATIVE
 from pmnlme.population.approximation import GaussianApproximation, Modes
 from pmnlme.runtime.arrays import Array
 from pmnlme.runtime.running import Progress
@@ -41,11 +42,11 @@ def by_observation(
             at, end = slice(end, end + len(phi)), end + len(phi)
             values, (own, curve) = observation.values(rows, phi), function.outputs(phi.T)
             if observation.integration.outputs:
+                values[CUMULATIVE] = at_risk.cumulative(nodes, curve).T
                 own, curve = at_risk.by_observation(nodes, own), curve[at_risk.observed(nodes)]
             if scored:
                 logp[at] = observation.held_out(rows, own.T, curve.T, values)
             if rng is not None:
-                values |= model.cumulative_hazard(phi)
                 replicates[at] = observation.replicate(rows, curve.T, values, rng)
     return logp, replicates
 
